@@ -1,0 +1,1 @@
+//! Layers for hyper, reqwest and tonic clients.

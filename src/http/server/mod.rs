@@ -1,0 +1,5 @@
+//! Layers for axum, hyper and tonic servers.
+
+mod idempotency;
+
+pub use idempotency::*;

@@ -1,0 +1,1 @@
+//! A response as the idempotency layers keep it.

@@ -1,0 +1,97 @@
+//! The encoding of keys. It is part of the stored format, so it can never change.
+//!
+//! A field is its length (unsigned LEB128) and its bytes. A part is a run of fields: one byte of
+//! length and the fields if they take at most 63 bytes, otherwise `0xFF` and their SHA-256.
+
+use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
+
+use super::ToKey;
+use crate::util::opaque_debug;
+
+const MAX_PLAIN_PART: usize = 63;
+const DIGESTED: u8 = 0xFF;
+
+/// Room for a short scope and an IPv6 address or a UUID without an allocation.
+pub(super) type Bytes = SmallVec<[u8; 64]>;
+
+/// The whole length of a part that starts with `header`.
+pub(super) fn part_len(header: u8) -> usize {
+    1 + if header == DIGESTED { 32 } else { usize::from(header) }
+}
+
+/// Collects the fields of a key. See [`ToKey`].
+pub struct KeyWriter {
+    bytes: Bytes,
+    /// Where the fields of the current part begin in `bytes`.
+    part_start: usize,
+    /// Set once the current part is too long to hold.
+    digest: Option<Sha256>,
+}
+
+impl KeyWriter {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self { bytes: Bytes::new(), part_start: 0, digest: None }
+    }
+
+    /// Adds one field. Its length is recorded, so neighbouring fields never run together.
+    #[inline]
+    pub fn field(&mut self, bytes: &[u8]) {
+        if self.digest.is_none()
+            && self.bytes.len() - self.part_start + bytes.len() < MAX_PLAIN_PART
+        {
+            self.bytes.push(bytes.len() as u8);
+            self.bytes.extend_from_slice(bytes);
+        } else {
+            self.digest_field(bytes);
+        }
+    }
+
+    fn digest_field(&mut self, bytes: &[u8]) {
+        let digest = self.digest.get_or_insert_with(|| {
+            let so_far = Sha256::new_with_prefix(&self.bytes[self.part_start..]);
+            self.bytes.truncate(self.part_start);
+            so_far
+        });
+        let mut length = bytes.len();
+        while length >= 0x80 {
+            digest.update([length as u8 | 0x80]);
+            length >>= 7;
+        }
+        digest.update([length as u8]);
+        digest.update(bytes);
+    }
+
+    #[inline]
+    pub(super) fn part(&mut self, value: &impl ToKey) {
+        let header = self.bytes.len();
+        self.bytes.push(DIGESTED);
+        self.part_start = header + 1;
+        value.write_key(self);
+        if self.digest.is_some() {
+            self.finish_digest();
+        } else {
+            self.bytes[header] = (self.bytes.len() - self.part_start) as u8;
+        }
+    }
+
+    fn finish_digest(&mut self) {
+        if let Some(digest) = self.digest.take() {
+            self.bytes.extend_from_slice(&digest.finalize());
+        }
+    }
+
+    #[inline]
+    pub(super) fn into_bytes(self) -> Bytes {
+        self.bytes
+    }
+
+    pub(super) fn digest_of(value: &(impl ToKey + ?Sized)) -> [u8; 32] {
+        let mut out = Self { digest: Some(Sha256::new()), ..Self::new() };
+        value.write_key(&mut out);
+        out.digest.unwrap_or_default().finalize().into()
+    }
+}
+
+opaque_debug!(KeyWriter);

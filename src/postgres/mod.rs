@@ -1,0 +1,1 @@
+//! Idempotency records in Postgres.

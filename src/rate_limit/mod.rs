@@ -1,0 +1,1 @@
+//! Token buckets, and the layers that refuse or pace calls with them.

@@ -1,0 +1,1 @@
+//! Retry with backoff, under a budget.

@@ -1,0 +1,1 @@
+//! One execution for concurrent calls with the same key.

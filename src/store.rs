@@ -1,0 +1,93 @@
+//! The future that every store method returns.
+//!
+//! You need this module only to write a store of your own. A store that answers at once allocates
+//! nothing; one that crosses a network boxes an `async` block.
+//!
+//! ```
+//! use tower_steady::{store::StoreFuture, testing::block_on};
+//!
+//! let local = StoreFuture::ready(Ok(1));
+//! let remote = StoreFuture::new(async { Ok(2) });
+//! assert_eq!(block_on(local)? + block_on(remote)?, 3);
+//! # Ok::<(), tower_steady::error::StoreError>(())
+//! ```
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use sync_wrapper::SyncWrapper;
+
+use crate::error::StoreError;
+use crate::time::{Clock, Sleep};
+use crate::util::opaque_debug;
+
+/// A store's answer, now or later.
+#[must_use = "futures do nothing unless polled"]
+pub struct StoreFuture<T>(State<T>);
+
+enum State<T> {
+    Ready(Option<Result<T, StoreError>>),
+    Boxed {
+        call: SyncWrapper<BoxFuture<'static, Result<T, StoreError>>>,
+        deadline: Option<(Sleep, Duration)>,
+    },
+}
+
+impl<T> StoreFuture<T> {
+    /// An answer that is already known.
+    #[inline]
+    pub fn ready(answer: Result<T, StoreError>) -> Self {
+        Self(State::Ready(Some(answer)))
+    }
+
+    /// An answer that `call` will bring. The layer drops it if it takes too long.
+    pub fn new(call: impl Future<Output = Result<T, StoreError>> + Send + 'static) -> Self {
+        Self(State::Boxed { call: SyncWrapper::new(Box::pin(call)), deadline: None })
+    }
+
+    /// Fails the call if it has not answered `limit` from now. Free for a ready answer.
+    #[inline]
+    pub(crate) fn within(mut self, limit: Duration, clock: &Clock) -> Self {
+        if let State::Boxed { deadline, .. } = &mut self.0 {
+            *deadline = Some((clock.sleep(limit), limit));
+        }
+        self
+    }
+
+    /// Whether the answer is known without a poll.
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        matches!(self.0, State::Ready(_))
+    }
+
+    #[inline]
+    pub(crate) fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, StoreError>> {
+        match &mut self.0 {
+            State::Ready(answer) => Poll::Ready(answer.take().expect("polled after completion")),
+            State::Boxed { call, deadline } => {
+                let answer = call.get_mut().as_mut().poll(cx);
+                let (Poll::Pending, Some((sleep, limit))) = (&answer, deadline) else {
+                    return answer;
+                };
+                ready!(sleep.poll_elapsed(cx));
+                Poll::Ready(Err(StoreError::timed_out(*limit)))
+            }
+        }
+    }
+}
+
+// The answer is only ever moved out, never pinned.
+impl<T> Unpin for StoreFuture<T> {}
+
+impl<T> Future for StoreFuture<T> {
+    type Output = Result<T, StoreError>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_answer(cx)
+    }
+}
+
+opaque_debug!(StoreFuture<T>);

@@ -1,0 +1,27 @@
+//! One [`Clock`] that gives every layer its time and its sleeps.
+//!
+//! The default clock works under any executor. `Clock::tokio()` (feature `tokio`) follows Tokio's
+//! timer, [`MiniExecutor::clock`](crate::testing::MiniExecutor::clock) is virtual, and
+//! [`TimeSource`] plugs in anything else.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_steady::{testing::MiniExecutor, time::Clock};
+//!
+//! let executor = MiniExecutor::new();
+//! let clock: Clock = executor.clock();
+//! let start = clock.now();
+//! executor.block_on(clock.sleep(Duration::from_secs(3600)));
+//! assert_eq!(clock.now() - start, Duration::from_secs(3600));
+//! ```
+
+mod clock;
+mod instant;
+mod sleep;
+mod source;
+
+pub use clock::Clock;
+pub use instant::Instant;
+pub(crate) use instant::saturating_nanos;
+pub use sleep::Sleep;
+pub use source::{TimeSource, Timer};

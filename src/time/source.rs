@@ -1,0 +1,119 @@
+#![expect(clippy::disallowed_methods, reason = "the one place that reads real time")]
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::LazyLock;
+use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime};
+
+use sync_wrapper::SyncWrapper;
+
+/// Time and timers from a runtime of your choice. Pass it to [`Clock::custom`](super::Clock::custom).
+///
+/// ```
+/// use std::time::{Duration, Instant};
+/// use tower_steady::time::{Clock, TimeSource, Timer};
+///
+/// struct Smol(Instant);
+///
+/// impl TimeSource for Smol {
+///     fn elapsed(&self) -> Duration {
+///         self.0.elapsed()
+///     }
+///
+///     fn timer(&self, duration: Duration) -> Timer {
+///         Timer::new(smol::Timer::after(duration))
+///     }
+/// }
+///
+/// let clock = Clock::custom(Smol(Instant::now()));
+/// smol::block_on(clock.sleep(Duration::from_millis(1)));
+/// ```
+pub trait TimeSource: Send + Sync + 'static {
+    /// The time since a fixed start, such as the creation of this source. It must not go back.
+    fn elapsed(&self) -> Duration;
+
+    /// A timer that fires once [`elapsed`](Self::elapsed) has grown by `duration`.
+    fn timer(&self, duration: Duration) -> Timer;
+
+    /// The calendar time, which HTTP dates are read against.
+    fn wall_time(&self) -> SystemTime {
+        system_wall_time()
+    }
+}
+
+/// A runtime's own timer, as a [`TimeSource`] returns it.
+#[must_use = "futures do nothing unless polled"]
+pub struct Timer(SyncWrapper<Pin<Box<dyn Future<Output = ()> + Send>>>);
+
+impl Timer {
+    /// Wraps a future that completes when the time is up.
+    pub fn new(timer: impl Future + Send + 'static) -> Self {
+        Self(SyncWrapper::new(Box::pin(futures_util::FutureExt::map(timer, drop))))
+    }
+}
+
+impl Future for Timer {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.get_mut().as_mut().poll(cx)
+    }
+}
+
+impl fmt::Debug for Timer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Timer").finish_non_exhaustive()
+    }
+}
+
+/// The processor's counter, which is read in under half the time of `std::time::Instant`.
+pub(super) struct Counter {
+    clock: quanta::Clock,
+    start: u64,
+}
+
+impl Counter {
+    pub(super) fn shared() -> &'static Self {
+        static COUNTER: LazyLock<Counter> = LazyLock::new(|| {
+            let clock = quanta::Clock::new();
+            let start = clock.raw();
+            Counter { clock, start }
+        });
+        &COUNTER
+    }
+
+    #[inline]
+    pub(super) fn nanos(&self) -> u64 {
+        self.clock.delta_as_nanos(self.start, self.clock.raw())
+    }
+}
+
+pub(super) fn system_timer(duration: Duration) -> Timer {
+    Timer::new(futures_timer::Delay::new(duration))
+}
+
+pub(super) fn system_wall_time() -> SystemTime {
+    SystemTime::now()
+}
+
+#[cfg(feature = "tokio")]
+pub(super) struct TokioTime(tokio::time::Instant);
+
+#[cfg(feature = "tokio")]
+impl TokioTime {
+    pub(super) fn starting_now() -> Self {
+        Self(tokio::time::Instant::now())
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl TimeSource for TokioTime {
+    fn elapsed(&self) -> Duration {
+        self.0.elapsed()
+    }
+
+    fn timer(&self, duration: Duration) -> Timer {
+        Timer::new(tokio::time::sleep(duration))
+    }
+}

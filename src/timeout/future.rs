@@ -1,0 +1,53 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::BoxError;
+
+use super::layer::Settings;
+use crate::error::TimeoutError;
+use crate::event::TimeoutEvent;
+use crate::time::Sleep;
+use crate::util::opaque_debug;
+
+pin_project! {
+    /// The future of [`Timeout`](super::Timeout).
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResponseFuture<F> {
+        #[pin]
+        call: Option<F>,
+        deadline: Sleep,
+        settings: Arc<Settings>,
+    }
+}
+
+impl<F> ResponseFuture<F> {
+    pub(super) fn new(call: F, settings: Arc<Settings>) -> Self {
+        Self { call: Some(call), deadline: settings.hooks.clock.sleep(settings.limit), settings }
+    }
+}
+
+impl<F, T, E> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+    E: Into<BoxError>,
+{
+    type Output = Result<T, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let call = this.call.as_mut().as_pin_mut().expect("polled after completion");
+        // The call goes first: a result that is already here beats the deadline.
+        if let Poll::Ready(result) = call.poll(cx) {
+            return Poll::Ready(result.map_err(Into::into));
+        }
+        ready!(this.deadline.poll_elapsed(cx));
+        this.call.set(None);
+        let limit = this.settings.limit;
+        this.settings.hooks.emit(|| TimeoutEvent::TimedOut { limit });
+        Poll::Ready(Err(TimeoutError::new(limit).into()))
+    }
+}
+
+opaque_debug!(ResponseFuture<F>);

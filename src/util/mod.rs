@@ -1,0 +1,13 @@
+//! Private parts that several layers share.
+
+pub(crate) mod duration_text;
+mod hooks;
+mod macros;
+mod sharded;
+pub(crate) mod sync;
+mod wait_list;
+
+pub(crate) use hooks::{Hooks, hook_setters};
+pub(crate) use macros::{inner_accessors, opaque_debug};
+pub(crate) use sharded::Sharded;
+pub(crate) use wait_list::{Ticket, WaitList};
