@@ -1,1 +1,5 @@
 //! Retry with backoff, under a budget.
+
+mod retryable;
+
+pub use retryable::Retryable;
