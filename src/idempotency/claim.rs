@@ -1,0 +1,188 @@
+use std::fmt;
+use std::time::Duration;
+
+use crate::key::{Key, ToKey, digest_of};
+use crate::util::opaque_debug;
+
+pub(super) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
+pub(super) const DEFAULT_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
+const DEFAULT_TOMBSTONE: Duration = Duration::from_secs(2 * 60);
+
+/// Brings a span into the range that every store can add to its clock.
+pub(super) fn storable(span: Duration) -> Duration {
+    span.clamp(Duration::from_millis(1), Duration::from_secs(100 * 365 * 24 * 60 * 60))
+}
+
+/// Names one attempt to own a key. The layer draws it at random before it sends the claim.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Token([u8; 16]);
+
+impl Token {
+    /// The token that [`to_bytes`](Self::to_bytes) gave these bytes.
+    #[must_use]
+    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    /// The bytes to store.
+    #[must_use]
+    pub const fn to_bytes(self) -> [u8; 16] {
+        self.0
+    }
+}
+
+opaque_debug!(Token);
+
+/// A digest of a request, which tells a repeat from another request under the same key.
+///
+/// ```
+/// use tower_steady::idempotency::Fingerprint;
+///
+/// assert_eq!(Fingerprint::new(("EUR", 100)), Fingerprint::new(("EUR", 100)));
+/// assert_ne!(Fingerprint::new(("EUR", 100)), Fingerprint::new(("EUR", 1000)));
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Fingerprint([u8; 32]);
+
+impl Fingerprint {
+    /// The SHA-256 of the fields that `request` writes. This is part of the stored format.
+    #[must_use]
+    pub fn new(request: impl ToKey) -> Self {
+        Self(digest_of(&request))
+    }
+
+    /// The fingerprint that [`to_bytes`](Self::to_bytes) gave these bytes.
+    #[must_use]
+    pub const fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    /// The bytes to store.
+    #[must_use]
+    pub const fn to_bytes(self) -> [u8; 32] {
+        self.0
+    }
+
+    /// A call or a record with no fingerprint conflicts with nothing.
+    pub(super) fn conflict(a: Option<Self>, b: Option<Self>) -> bool {
+        a.zip(b).is_some_and(|(a, b)| a != b)
+    }
+}
+
+opaque_debug!(Fingerprint);
+
+/// Who asks a store for which key, and on what terms.
+///
+/// The layers make these. Make one yourself to test a store. Every span in it is between one
+/// millisecond and 100 years, and a store may round it up to whole milliseconds.
+#[derive(Clone)]
+#[must_use]
+pub struct Claim {
+    key: Key,
+    token: Token,
+    fingerprint: Option<Fingerprint>,
+    lease: Duration,
+    retention: Duration,
+    tombstone: Duration,
+    rerun_abandoned: bool,
+}
+
+impl Claim {
+    /// A claim with no fingerprint and the layers' default terms.
+    pub fn new(key: Key, token: Token) -> Self {
+        Self {
+            key,
+            token,
+            fingerprint: None,
+            lease: DEFAULT_LEASE,
+            retention: DEFAULT_RETENTION,
+            tombstone: DEFAULT_TOMBSTONE,
+            rerun_abandoned: false,
+        }
+    }
+
+    /// Sets the [`fingerprint`](Self::fingerprint).
+    pub fn with_fingerprint(self, fingerprint: Option<Fingerprint>) -> Self {
+        Self { fingerprint, ..self }
+    }
+
+    /// Sets the [`lease`](Self::lease).
+    pub fn with_lease(self, lease: Duration) -> Self {
+        Self { lease: storable(lease), ..self }
+    }
+
+    /// Sets the [`retention`](Self::retention).
+    pub fn with_retention(self, retention: Duration) -> Self {
+        Self { retention: storable(retention), ..self }
+    }
+
+    /// Sets the [`tombstone`](Self::tombstone).
+    pub fn with_tombstone(self, tombstone: Duration) -> Self {
+        Self { tombstone: storable(tombstone), ..self }
+    }
+
+    /// Sets [`rerun_abandoned`](Self::rerun_abandoned).
+    pub fn with_rerun_abandoned(self, rerun_abandoned: bool) -> Self {
+        Self { rerun_abandoned, ..self }
+    }
+
+    /// The key. A shared store names its record by [`Key::digest`].
+    #[must_use]
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// The claimant.
+    #[must_use]
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// The fingerprint of the request, if the layer takes one.
+    #[must_use]
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        self.fingerprint
+    }
+
+    /// How long after a claim or a renewal the work counts as abandoned.
+    #[must_use]
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    /// How long a record lives after its completion.
+    #[must_use]
+    pub fn retention(&self) -> Duration {
+        self.retention
+    }
+
+    /// How long a record lives after a claim or a renewal: the retention, or the lease if that is
+    /// longer.
+    #[must_use]
+    pub fn running_retention(&self) -> Duration {
+        self.retention.max(self.lease)
+    }
+
+    /// How long a released record lives, to turn away delayed claims.
+    #[must_use]
+    pub fn tombstone(&self) -> Duration {
+        self.tombstone
+    }
+
+    /// Whether this claim may take over abandoned work.
+    #[must_use]
+    pub fn rerun_abandoned(&self) -> bool {
+        self.rerun_abandoned
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Claim")
+            .field("lease", &self.lease)
+            .field("retention", &self.retention)
+            .field("tombstone", &self.tombstone)
+            .field("rerun_abandoned", &self.rerun_abandoned)
+            .finish_non_exhaustive()
+    }
+}
