@@ -1,0 +1,51 @@
+use std::fmt;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::Quota;
+
+impl Serialize for Quota {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Quota {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // A binary format cannot say what it holds, and only ever holds the text that we wrote.
+        if deserializer.is_human_readable() {
+            deserializer.deserialize_any(TextOrTable)
+        } else {
+            deserializer.deserialize_str(TextOrTable)
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Table {
+    rate: String,
+    burst: Option<u64>,
+}
+
+struct TextOrTable;
+
+impl<'de> Visitor<'de> for TextOrTable {
+    type Value = Quota;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"a quota such as "100/s", or a table with `rate` and `burst`"#)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Quota, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Quota, A::Error> {
+        let Table { rate, burst } = Table::deserialize(MapAccessDeserializer::new(map))?;
+        let quota = self.visit_str::<A::Error>(&rate)?;
+        burst.map_or(Ok(quota), |burst| quota.try_with_burst(burst)).map_err(Error::custom)
+    }
+}

@@ -1,0 +1,128 @@
+//! Quotas as people write them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::{Quota, SECOND};
+use crate::error::ConfigError;
+use crate::util::duration_text;
+
+const MAX_TEXT_BYTES: usize = 256;
+const FORM: &str = r#"write a count and a period, such as "100/s", "100 per minute" or "5/15m""#;
+const NOUNS: [&str; 12] = [
+    "r", "req", "reqs", "request", "requests", "call", "calls", "token", "tokens", "byte", "bytes",
+    "times",
+];
+const SEPARATORS: [&str; 6] = ["/", "per", "every", "in", "an ", "a "];
+
+/// Reads a count, `/` or `per`, a period, and optionally `burst` and a number.
+///
+/// Case and spacing do not matter: `100/s`, `1,000 requests per minute`, `5/15m`, `0.5/sec`,
+/// `20 rps` and `10/s burst=50` are all quotas. `m` is minutes.
+impl FromStr for Quota {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        if text.len() > MAX_TEXT_BYTES {
+            return Err(ConfigError::new("quota", format!("the text is too long; {FORM}")));
+        }
+        let words = text.trim().trim_matches(['"', '\'']).split_whitespace();
+        parse(&words.collect::<Vec<_>>().join(" ").to_lowercase())
+            .map_err(|problem| ConfigError::new("quota", format!("{text:?}: {problem}")))
+    }
+}
+
+fn parse(text: &str) -> Result<Quota, String> {
+    let Some((rate, burst)) = text.split_once("burst") else { return parse_rate(text) };
+    let quota = parse_rate(rate.trim_end_matches([' ', ',', ';', '(']))?;
+    match parse_number(burst.trim_matches([' ', '=', ':', ')'])) {
+        Ok((burst @ 1.., 1)) => Ok(quota.with_burst(burst)),
+        _ => Err("the burst must be a whole number, at least 1".into()),
+    }
+}
+
+fn parse_rate(text: &str) -> Result<Quota, String> {
+    let count_end = text.find(|c: char| !c.is_ascii_digit() && !",._ ".contains(c));
+    let (count, rest) = text.split_at(count_end.ok_or(FORM)?);
+    let (tokens, periods) = parse_number(count.trim_end())?;
+    if tokens == 0 {
+        return Err("the count must be above zero".into());
+    }
+    let period = parse_period(period_text(rest).ok_or(FORM)?)?;
+    if period.is_zero() {
+        return Err("the period must be longer than zero".into());
+    }
+    let quota = Quota::new(tokens, period.saturating_mul(periods));
+    Ok(quota.map_err(|_| "the period is too long")?.with_burst(tokens.div_ceil(periods.into())))
+}
+
+/// What follows the optional noun and the separator.
+fn period_text(text: &str) -> Option<&str> {
+    match text {
+        "rps" | "qps" => Some("s"),
+        "rpm" | "qpm" => Some("m"),
+        _ => NOUNS.iter().chain(&[""]).find_map(|noun| {
+            let rest = text.strip_prefix(noun)?.trim_start();
+            SEPARATORS.iter().find_map(|separator| rest.strip_prefix(separator)).map(str::trim)
+        }),
+    }
+}
+
+fn parse_period(text: &str) -> Result<Duration, String> {
+    let implied_count = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
+    duration_text::parse(&format!("{implied_count}{text}")).map_err(|_| {
+        format!(r#"{text:?} is not a period; write one with its unit, such as "s", "15m" or "day""#)
+    })
+}
+
+/// A decimal number as a numerator and a power of ten.
+fn parse_number(text: &str) -> Result<(u64, u32), String> {
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let mut groups = whole.split([',', '_', ' ']);
+    let first = groups.next().unwrap_or_default();
+    // "1,5" and "1.000" each mean different numbers in different countries.
+    let could_be_thousands = fraction.len() == 3 && !matches!(whole, "" | "0");
+    let grouped_wrongly = first != whole && (first.is_empty() || first.starts_with('0'));
+    if could_be_thousands || grouped_wrongly || groups.any(|group| group.len() != 3) {
+        return Err(format!("{text:?} is ambiguous; write it like 1000 or 1.5"));
+    }
+    let fraction = fraction.trim_end_matches('0');
+    let digits = whole.replace([',', '_', ' '], "") + fraction;
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(FORM.into());
+    }
+    let number = digits.parse().ok().zip(10_u32.checked_pow(fraction.len() as u32));
+    number.ok_or_else(|| format!("{text:?} has too many digits"))
+}
+
+/// Writes text that parses back to the same quota, such as `100/s` or `5/15m burst 2`.
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [(u64, &str); 6] = [
+            (86_400 * SECOND, "d"),
+            (3600 * SECOND, "h"),
+            (60 * SECOND, "m"),
+            (SECOND, "s"),
+            (1_000_000, "ms"),
+            (1000, "us"),
+        ];
+        let nanos = self.rate.period_nanos;
+        let unit = UNITS.into_iter().find(|&(size, _)| nanos.is_multiple_of(size));
+        let (size, unit) = unit.unwrap_or((1, "ns"));
+        match nanos / size {
+            1 => write!(f, "{}/{unit}", self.tokens())?,
+            count => write!(f, "{}/{count}{unit}", self.tokens())?,
+        }
+        if self.burst != self.tokens() {
+            write!(f, " burst {}", self.burst)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Quota({self})")
+    }
+}
