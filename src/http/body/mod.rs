@@ -1,0 +1,154 @@
+//! The one body type of the HTTP layers, and reading a body into memory within bounds.
+
+mod read;
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes};
+use http::HeaderMap;
+use http_body::{Body as HttpBody, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+pub(crate) use read::{Buffering, ReadBody};
+
+use crate::util::opaque_debug;
+
+/// A whole body in memory. Cloning it copies no data.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Buffered {
+    pub(crate) data: Bytes,
+    pub(crate) trailers: Option<Box<HeaderMap>>,
+}
+
+opaque_debug!(Buffered);
+
+pin_project! {
+    /// A body `B` that has passed through a layer, or what the layer sent in its place.
+    ///
+    /// It yields the same bytes, trailers and error as `B`, whether or not the layer had to read
+    /// some of it. axum, hyper and tonic accept it as it is.
+    pub struct Body<B: HttpBody> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B: HttpBody> {
+        Untouched { #[pin] body: B },
+        Read { start: Buffered, rest: Rest<B> },
+    }
+}
+
+/// What follows the part of a body that is in memory.
+enum Rest<B: HttpBody> {
+    Nothing,
+    Unread(Pin<Box<B>>),
+    Error(Box<B::Error>),
+}
+
+impl<B: HttpBody> Body<B> {
+    /// Wraps `body`, for instance to call a service that expects this type from a test.
+    #[inline]
+    pub fn new(body: B) -> Self {
+        Self { kind: Kind::Untouched { body } }
+    }
+
+    pub(crate) fn buffered(whole: Buffered) -> Self {
+        Self::read(whole, Rest::Nothing)
+    }
+
+    fn read(start: Buffered, rest: Rest<B>) -> Self {
+        Self { kind: Kind::Read { start, rest } }
+    }
+}
+
+/// An empty body.
+impl<B: HttpBody> Default for Body<B> {
+    fn default() -> Self {
+        Self::buffered(Buffered::default())
+    }
+}
+
+/// A body that holds these bytes.
+impl<B: HttpBody> From<Bytes> for Body<B> {
+    fn from(data: Bytes) -> Self {
+        Self::buffered(Buffered { data, trailers: None })
+    }
+}
+
+impl<B: HttpBody> HttpBody for Body<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let (start, rest) = match self.project().kind.project() {
+            KindProjection::Untouched { body } => return poll_bytes(body, cx),
+            KindProjection::Read { start, rest } => (start, rest),
+        };
+        if !start.data.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut start.data)))));
+        }
+        if let Some(trailers) = start.trailers.take() {
+            return Poll::Ready(Some(Ok(Frame::trailers(*trailers))));
+        }
+        if let Rest::Unread(body) = rest {
+            return poll_bytes(body.as_mut(), cx);
+        }
+        Poll::Ready(match std::mem::replace(rest, Rest::Nothing) {
+            Rest::Error(error) => Some(Err(*error)),
+            Rest::Nothing | Rest::Unread(_) => None,
+        })
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Untouched { body } => body.is_end_stream(),
+            Kind::Read { start, .. } if !start.data.is_empty() || start.trailers.is_some() => false,
+            Kind::Read { rest: Rest::Nothing, .. } => true,
+            Kind::Read { rest: Rest::Unread(body), .. } => body.is_end_stream(),
+            Kind::Read { rest: Rest::Error(_), .. } => false,
+        }
+    }
+
+    #[inline]
+    fn size_hint(&self) -> SizeHint {
+        let (start, rest) = match &self.kind {
+            Kind::Untouched { body } => return body.size_hint(),
+            Kind::Read { start, rest } => (start, rest),
+        };
+        // An exact size becomes `Content-Length`. On HTTP/1 that leaves no room for trailers, and
+        // would make a body that broke off look whole.
+        let after = match rest {
+            Rest::Nothing if start.trailers.is_none() => SizeHint::with_exact(0),
+            Rest::Unread(body) => body.size_hint(),
+            Rest::Nothing | Rest::Error(_) => SizeHint::new(),
+        };
+        let held = start.data.len() as u64;
+        let mut hint = SizeHint::new();
+        hint.set_lower(after.lower().saturating_add(held));
+        if let Some(upper) = after.upper() {
+            hint.set_upper(upper.saturating_add(held));
+        }
+        hint
+    }
+}
+
+/// Polls for a frame of `Bytes`, which costs no copy if that is what the body yields.
+#[inline]
+fn poll_bytes<B: HttpBody>(
+    body: Pin<&mut B>,
+    cx: &mut Context<'_>,
+) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+    body.poll_frame(cx)
+        .map_ok(|frame| frame.map_data(|mut data| data.copy_to_bytes(data.remaining())))
+}
+
+opaque_debug!(Body<B> where B: HttpBody);

@@ -1,0 +1,94 @@
+//! The names of the header fields that these layers read and write.
+//!
+//! ```
+//! use http::Request;
+//! use tower_steady::http::header::IDEMPOTENCY_KEY;
+//!
+//! let request = Request::post("/v1/charges").header(IDEMPOTENCY_KEY, "order-42").body(())?;
+//! assert_eq!(request.headers()["Idempotency-Key"], "order-42");
+//! # Ok::<(), http::Error>(())
+//! ```
+
+use http::header::{CONNECTION, CONTENT_TYPE, TE, TRANSFER_ENCODING, UPGRADE};
+use http::{HeaderMap, HeaderName};
+
+macro_rules! names {
+    ($($(#[$doc:meta])* $visibility:vis $constant:ident = $name:literal;)+) => {$(
+        $(#[$doc])*
+        $visibility const $constant: HeaderName = HeaderName::from_static($name);
+    )+};
+}
+
+names! {
+    /// `Idempotency-Key`: names one operation across all its attempts.
+    pub IDEMPOTENCY_KEY = "idempotency-key";
+    /// `Idempotent-Replayed`: `true` on a response that comes from a record.
+    pub IDEMPOTENT_REPLAYED = "idempotent-replayed";
+    /// `RateLimit`: what is left of each quota.
+    pub RATELIMIT = "ratelimit";
+    /// `RateLimit-Policy`: the size of each quota.
+    pub RATELIMIT_POLICY = "ratelimit-policy";
+    /// `X-RateLimit-Limit`: the size of the tightest quota.
+    pub X_RATELIMIT_LIMIT = "x-ratelimit-limit";
+    /// `X-RateLimit-Remaining`: what is left of the tightest quota.
+    pub X_RATELIMIT_REMAINING = "x-ratelimit-remaining";
+    /// `X-RateLimit-Reset`: when more of the tightest quota comes.
+    pub X_RATELIMIT_RESET = "x-ratelimit-reset";
+    /// `X-Should-Retry`: `true` or `false`, overriding what the status suggests.
+    pub X_SHOULD_RETRY = "x-should-retry";
+
+    pub(crate) X_FORWARDED_FOR = "x-forwarded-for";
+    pub(crate) GRPC_STATUS = "grpc-status";
+    pub(crate) GRPC_MESSAGE = "grpc-message";
+    pub(crate) GRPC_RETRY_PUSHBACK_MS = "grpc-retry-pushback-ms";
+}
+
+/// The members of a comma-separated field, over all its lines, trimmed and without empty ones.
+pub(crate) fn list_members<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl DoubleEndedIterator<Item = &'a [u8]> + use<'a> {
+    let lines = headers.get_all(name).into_iter();
+    lines
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+        .filter(|member| !member.is_empty())
+}
+
+/// Removes the fields that describe one connection, those that `Connection` names included.
+///
+/// `Trailer` stays: hyper sends HTTP/1 trailers only if it declares them.
+pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named: Vec<_> =
+        list_members(headers, &CONNECTION).flat_map(HeaderName::from_bytes).collect();
+    for name in named.iter().chain(&[CONNECTION, TE, TRANSFER_ENCODING, UPGRADE]) {
+        headers.remove(name);
+    }
+    for name in ["keep-alive", "proxy-connection", "proxy-authenticate"] {
+        headers.remove(name);
+    }
+}
+
+/// Removes every dialect of the fields that say how much of a quota one caller has left.
+pub(crate) fn remove_rate_limit_fields(headers: &mut HeaderMap) {
+    let is_rate_limit = |name: &&HeaderName| {
+        let name = name.as_str();
+        name == "ratelimit"
+            || ["ratelimit-", "x-ratelimit-", "x-rate-limit-"].iter().any(|p| name.starts_with(p))
+    };
+    for name in headers.keys().filter(is_rate_limit).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+/// Whether the content type is gRPC's or gRPC-Web's, with any codec.
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    const GRPC: &[u8] = b"application/grpc";
+    let content_type = headers.get(CONTENT_TYPE).map(|value| value.as_bytes().trim_ascii());
+    content_type.and_then(|value| value.split_at_checked(GRPC.len())).is_some_and(
+        |(start, rest)| {
+            start.eq_ignore_ascii_case(GRPC)
+                && matches!(rest.first(), None | Some(b'+' | b'-' | b';' | b' '))
+        },
+    )
+}
