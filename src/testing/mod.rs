@@ -29,7 +29,6 @@
 //! assert_eq!((provider.cancelled(), executor.live_timers()), (1, 0));
 //! ```
 
-mod block_on;
 mod chance;
 pub mod conformance;
 mod executor;
@@ -38,9 +37,10 @@ mod lossy;
 mod mock;
 mod yield_times;
 
-pub use block_on::block_on;
 pub use executor::{Handle, JoinError, JoinHandle, MiniExecutor, Stats};
 pub use faulty_store::*;
 pub use lossy::{Lossy, LossyBuilder, LossyFuture, LossyLayer, NetworkFault};
 pub use mock::{MockFuture, MockService, Reply};
 pub use yield_times::{YieldTimes, yield_times};
+
+pub use crate::util::block_on::block_on;

@@ -1,5 +1,6 @@
 //! Private parts that several layers share.
 
+pub(crate) mod block_on;
 pub(crate) mod duration_text;
 mod hooks;
 mod macros;

@@ -7,7 +7,7 @@ use parking_lot::{Condvar, Mutex};
 /// Runs a future to its end on this thread, on real time, with no runtime.
 ///
 /// The thread is parked while the future waits, and any thread may wake it. Since a wake can always
-/// come from elsewhere, this cannot detect a deadlock; [`MiniExecutor`](super::MiniExecutor) can.
+/// come from elsewhere, this cannot detect a deadlock; [`MiniExecutor`](crate::testing::MiniExecutor) can.
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     let mut future = pin!(future.into_future());
     let parker = Arc::new(Parker::default());
