@@ -1,6 +1,9 @@
+use std::fmt;
+use std::time::Duration;
+
 use super::{Severity, Summary};
 
-/// What a retry decided.
+/// What a retry decided. A call that succeeds at its first attempt reports nothing.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum RetryEvent {
@@ -9,14 +12,86 @@ pub enum RetryEvent {
     Retrying {
         /// The attempt that failed, counting from 1.
         attempt: u32,
+        /// The wait before the next one.
+        delay: Duration,
     },
+    /// A call succeeded after at least one retry.
+    #[non_exhaustive]
+    Recovered {
+        /// The attempts made, counting the first.
+        attempts: u32,
+    },
+    /// A call ended without success.
+    #[non_exhaustive]
+    GaveUp {
+        /// The attempts made, counting the first.
+        attempts: u32,
+        /// Why there was no other.
+        reason: StopReason,
+    },
+}
+
+/// Why a call had no further attempt. `Display` gives the word that logs and metrics use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The last attempt succeeded.
+    Succeeded,
+    /// The failure would happen again, or the server said not to retry.
+    NotRetryable,
+    /// The policy's attempts are used up.
+    MaxAttempts,
+    /// The next attempt would start after the call's time limit.
+    MaxElapsed,
+    /// The server asked for a longer delay than the policy accepts.
+    MaxServerDelay,
+    /// The budget has no retry left.
+    BudgetExhausted,
+    /// The HTTP request may have had its effect, and nothing makes it safe to repeat.
+    UnsafeToRepeat,
+    /// There is no copy of the request: its body was too large or failed, or copying was declined.
+    NoCopy,
+    /// The inner service failed in `poll_ready` before a retry.
+    NotReady,
+}
+
+impl StopReason {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Succeeded => "succeeded",
+            Self::NotRetryable => "not_retryable",
+            Self::MaxAttempts => "max_attempts",
+            Self::MaxElapsed => "max_elapsed",
+            Self::MaxServerDelay => "max_server_delay",
+            Self::BudgetExhausted => "budget_exhausted",
+            Self::UnsafeToRepeat => "unsafe_to_repeat",
+            Self::NoCopy => "no_copy",
+            Self::NotReady => "not_ready",
+        }
+    }
+}
+
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.label())
+    }
 }
 
 impl RetryEvent {
     pub(super) fn summary(&self) -> Summary<'static> {
         match *self {
-            Self::Retrying { attempt } => {
-                Summary::new(Severity::Notable, "retrying").attempt(attempt)
+            Self::Retrying { attempt, delay } => {
+                Summary::new(Severity::Notable, "retrying").attempt(attempt).duration(delay)
+            }
+            Self::Recovered { attempts } => {
+                Summary::new(Severity::Routine, "recovered").attempt(attempts)
+            }
+            Self::GaveUp { attempts, reason } => {
+                let severity = match reason {
+                    StopReason::NotRetryable => Severity::Routine,
+                    _ => Severity::Notable,
+                };
+                Summary::new(severity, "gave_up").reason(reason.label()).attempt(attempts)
             }
         }
     }
