@@ -9,7 +9,10 @@ use crate::time::saturating_nanos;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Schedule {
     /// `base` is at most `cap`.
-    Exponential { base: Duration, cap: Duration },
+    Exponential {
+        base: Duration,
+        cap: Duration,
+    },
     Listed(Vec<Duration>),
 }
 

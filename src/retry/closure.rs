@@ -11,7 +11,8 @@ use super::driver::{Driver, Operation};
 use super::engine::{Engine, Finding};
 use super::layer::Settings;
 use super::{Budget, ByClone, ByRetryable, RetryLayer, RetryPolicy, RetryRule, Retryable};
-use crate::util::{block_on, opaque_debug};
+use crate::testing::block_on;
+use crate::util::opaque_debug;
 
 impl RetryPolicy {
     /// Retries an async closure, which receives the attempt's number, counting from 1.

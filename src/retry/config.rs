@@ -71,7 +71,8 @@ impl Value {
 
 impl Fields {
     fn into_policy(self) -> Result<RetryPolicy, ConfigError> {
-        let duration = |value: Option<Value>, field| value.map(|v| v.into_duration(field)).transpose();
+        let duration =
+            |value: Option<Value>, field| value.map(|v| v.into_duration(field)).transpose();
         let base = duration(self.base_delay, "base_delay")?;
         let cap = duration(self.max_delay, "max_delay")?;
         let constant = duration(self.constant_delay, "constant_delay")?;

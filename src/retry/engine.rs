@@ -102,7 +102,8 @@ impl Engine {
             return Err(StopReason::NoCopy);
         }
         let clock = &self.hooks.clock;
-        let random = self.seeded.as_ref().map_or_else(|| clock.random(), |rng| rng.lock().next_u64());
+        let random =
+            self.seeded.as_ref().map_or_else(|| clock.random(), |rng| rng.lock().next_u64());
         let time_left = progress.deadline - clock.now();
         let delay = choose_delay(&self.policy, &mut progress.backoff, wait, time_left, random)?;
         if self.budget.as_ref().is_some_and(|budget| !budget.try_spend(clock)) {

@@ -57,7 +57,9 @@ where
 
 fn decide_boxed(error: &BoxError, named: &[Recogniser]) -> Decision {
     causes(&**error)
-        .find_map(|cause| named.iter().find_map(|decide| decide(cause)).or_else(|| decide_own(cause)))
+        .find_map(|cause| {
+            named.iter().find_map(|decide| decide(cause)).or_else(|| decide_own(cause))
+        })
         .unwrap_or(Decision::Stop)
 }
 
