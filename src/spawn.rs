@@ -91,6 +91,11 @@ impl Spawner {
         Drained { tasks: self.tasks.clone(), ticket: None }
     }
 
+    /// False for [`Spawner::none`].
+    pub(crate) fn spawns(&self) -> bool {
+        self.start.is_some()
+    }
+
     /// Runs `work` in the background and returns true, or drops it and returns false. A runtime
     /// that shuts down also drops its tasks, so `work` must be safe to drop at any point.
     pub(crate) fn try_spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> bool {
@@ -111,7 +116,7 @@ impl Spawner {
 impl fmt::Debug for Spawner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Spawner")
-            .field("spawns", &self.start.is_some())
+            .field("spawns", &self.spawns())
             .field("max_tasks", &self.max_tasks)
             .field("running", &self.running())
             .finish()
