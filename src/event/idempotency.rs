@@ -1,24 +1,110 @@
-use super::{Severity, Summary};
-use crate::error::StoreError;
+use std::time::Duration;
 
-/// What the layer decided.
+use super::{Severity, Summary};
+use crate::error::{IdempotencyErrorKind, StoreError};
+
+/// What an idempotency layer or its memory store decided.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum IdempotencyEvent<'a> {
-    /// The store failed.
+    /// A call holds its key and starts the work.
+    #[non_exhaustive]
+    Started {
+        /// Which run of this key it is, counting from 1.
+        run: u32,
+        /// Whether it takes over abandoned work.
+        rerun: bool,
+    },
+    /// A call got the result of an earlier one.
+    #[non_exhaustive]
+    Replayed {},
+    /// A call stopped waiting for another with the same key.
+    #[non_exhaustive]
+    Waited {
+        /// How long it waited.
+        duration: Duration,
+    },
+    /// A call neither ran nor got a result.
+    #[non_exhaustive]
+    Refused {
+        /// Why.
+        kind: IdempotencyErrorKind,
+    },
+    /// An HTTP request was turned away before the store was asked.
+    #[non_exhaustive]
+    Invalid {
+        /// Why, as a word from a fixed set, such as `missing_key`.
+        reason: &'static str,
+    },
+    /// The work finished and the store recorded it.
+    #[non_exhaustive]
+    Completed {
+        /// Whether later calls can get its result.
+        kept: bool,
+    },
+    /// The work failed or never started, and the store freed its key.
+    #[non_exhaustive]
+    Released {},
+    /// The work timed out or was dropped, so its outcome is unknown.
+    #[non_exhaustive]
+    Abandoned {},
+    /// The caller left, and the work goes on in the background.
+    #[non_exhaustive]
+    Detached {},
+    /// The work has run for `max_run_time`, so its lease is no longer renewed.
+    #[non_exhaustive]
+    Overran {},
+    /// The key was taken over, cleared or forgotten while the work ran.
+    #[non_exhaustive]
+    LeaseLost {},
+    /// One call to the store failed.
     #[non_exhaustive]
     StoreFailed {
         /// How it failed.
         error: &'a StoreError,
     },
+    /// The layer gave up writing a completion or a release. If the key was claimed, it will read
+    /// as abandoned.
+    #[non_exhaustive]
+    NotRecorded {},
+    /// The memory store has reached 80% of a bound. It is reported again after a fall to 70%.
+    #[non_exhaustive]
+    NearlyFull {
+        /// The records that it holds.
+        records: usize,
+        /// The bytes that they take.
+        bytes: usize,
+    },
+    /// The memory store forgot a record early, as `evict_oldest` allows.
+    #[non_exhaustive]
+    Evicted {},
 }
 
 impl<'a> IdempotencyEvent<'a> {
     pub(super) fn summary(&self) -> Summary<'a> {
+        use Severity::{Notable, Routine, Warning};
         match *self {
-            Self::StoreFailed { error } => {
-                Summary::new(Severity::Warning, "store_failed").error(error)
+            Self::Started { run, rerun: false } => Summary::new(Routine, "started").attempt(run),
+            Self::Started { run, rerun: true } => {
+                Summary::new(Notable, "started").reason("rerun").attempt(run)
             }
+            Self::Replayed {} => Summary::new(Routine, "replayed"),
+            Self::Waited { duration } => Summary::new(Routine, "waited").duration(duration),
+            Self::Refused { kind } => Summary::new(Notable, "refused").reason(kind.label()),
+            Self::Invalid { reason } => Summary::new(Notable, "invalid").reason(reason),
+            Self::Completed { kept: true } => Summary::new(Routine, "completed"),
+            Self::Completed { kept: false } => {
+                Summary::new(Warning, "completed").reason("result_not_kept")
+            }
+            Self::Released {} => Summary::new(Notable, "released"),
+            Self::Abandoned {} => Summary::new(Warning, "abandoned"),
+            Self::Detached {} => Summary::new(Notable, "detached"),
+            Self::Overran {} => Summary::new(Warning, "overran"),
+            Self::LeaseLost {} => Summary::new(Warning, "lease_lost"),
+            Self::StoreFailed { error } => Summary::new(Warning, "store_failed").error(error),
+            Self::NotRecorded {} => Summary::new(Warning, "not_recorded"),
+            Self::NearlyFull { .. } => Summary::new(Warning, "nearly_full"),
+            Self::Evicted {} => Summary::new(Routine, "evicted"),
         }
     }
 }

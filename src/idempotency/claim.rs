@@ -101,6 +101,10 @@ impl Claim {
         }
     }
 
+    pub(super) fn with_token(self, token: Token) -> Self {
+        Self { token, ..self }
+    }
+
     /// Sets the [`fingerprint`](Self::fingerprint).
     pub fn with_fingerprint(self, fingerprint: Option<Fingerprint>) -> Self {
         Self { fingerprint, ..self }

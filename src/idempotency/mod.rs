@@ -1,13 +1,91 @@
 //! Work that runs once for each key.
+//!
+//! The first call with a key runs, and its result is kept. Later calls get that result, and
+//! concurrent ones wait for it. Unlike [single flight](crate::single_flight), which forgets a
+//! result at once, this makes a *retry* safe. [`IdempotencyLayer`] wraps a service and
+//! [`RunOnce`] a closure; `http::server` has the layer for the `Idempotency-Key` header.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use std::sync::atomic::{AtomicU32, Ordering};
+//! use tower::{Layer, ServiceExt, service_fn};
+//! use tower_steady::idempotency::{IdempotencyLayer, MemoryStore};
+//! use tower_steady::testing::block_on;
+//!
+//! struct Order {
+//!     id: u64,
+//!     cents: u64,
+//! }
+//!
+//! let charges = Arc::new(AtomicU32::new(0));
+//! let charge = service_fn(|_: Order| {
+//!     let receipt = charges.fetch_add(1, Ordering::Relaxed);
+//!     async move { std::io::Result::Ok(receipt) }
+//! });
+//! let service = IdempotencyLayer::builder(MemoryStore::new(), |order: &Order| Some(order.id))
+//!     .fingerprint(|order| order.cents)
+//!     .build()
+//!     .layer(charge);
+//!
+//! let first = block_on(service.clone().oneshot(Order { id: 7, cents: 100 }))?;
+//! let again = block_on(service.clone().oneshot(Order { id: 7, cents: 100 }))?;
+//! assert_eq!(first, again);
+//! assert!(block_on(service.oneshot(Order { id: 7, cents: 999 })).is_err());
+//! assert_eq!(charges.load(Ordering::Relaxed), 1);
+//! # Ok::<(), tower::BoxError>(())
+//! ```
+//!
+//! # The promise
+//!
+//! Within its retention, the work of a key runs again only if the earlier run reported failure,
+//! an operator cleared the key, or you set `rerun_abandoned`. An error or a panic is such a
+//! report. A timeout, a dropped future and a dead process are not, since the effect may have
+//! happened: later calls fail with
+//! [`OutcomeUnknown`](crate::error::IdempotencyErrorKind::OutcomeUnknown). See [`Verdict`].
+//!
+//! # Readiness and cancellation
+//!
+//! The service is ready when the inner one is. A call that waits for another gives that readiness
+//! up, and asks for it again if it comes to run.
+//!
+//! | The future is dropped | What happens |
+//! |---|---|
+//! | before the work starts | the key is released |
+//! | while the work runs | a [`Spawner`](crate::spawn::Spawner) finishes and records it; without one its outcome is unknown |
+//! | while the result is being written | a spawner finishes the write |
+//!
+//! A future that is kept but no longer polled stops renewing its lease, so its work counts as
+//! abandoned until it does complete. It holds up no other call beyond that lease.
+//!
+//! # Layer order
+//!
+//! Put retries and rate limits outside, so that each attempt meets the record. A timeout outside
+//! only ends the caller's wait, if there is a spawner. One inside ends the work, and leaves its
+//! outcome unknown.
 
 mod claim;
+pub(crate) mod engine;
+mod future;
+mod job;
+mod layer;
+mod memory;
 mod record;
+mod run_once;
+mod service;
 mod store;
 mod value;
+mod verdict;
 
 pub use claim::{Claim, Fingerprint, Token};
+pub use engine::Run;
+pub use future::ResponseFuture;
+pub use layer::{IdempotencyBuilder, IdempotencyLayer};
+pub use memory::{MemoryStore, MemoryStoreBuilder};
 pub use record::{Record, RecordState};
+pub use run_once::{RunOnce, RunOnceBuilder};
+pub use service::Idempotency;
 pub use store::{Ack, Completion, IdempotencyStore};
 #[cfg(feature = "serde")]
 pub use value::Json;
 pub use value::StoredValue;
+pub use verdict::Verdict;

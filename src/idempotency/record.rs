@@ -61,6 +61,18 @@ impl<V> Record<V> {
         Self { rerun, ..self }
     }
 
+    pub(super) fn map<T>(self, convert: impl FnOnce(V) -> T) -> Record<T> {
+        let Self { state, owner, runs, expires_in, fingerprint, rerun } = self;
+        let state = match state {
+            RecordState::Running => RecordState::Running,
+            RecordState::Abandoned => RecordState::Abandoned,
+            RecordState::Done(value) => RecordState::Done(convert(value)),
+            RecordState::DoneWithoutValue => RecordState::DoneWithoutValue,
+            RecordState::Released => RecordState::Released,
+        };
+        Record { state, owner, runs, expires_in, fingerprint, rerun }
+    }
+
     /// Where the work stands.
     #[must_use]
     pub fn state(&self) -> &RecordState<V> {

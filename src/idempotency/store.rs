@@ -32,7 +32,7 @@ use crate::util::opaque_debug;
 /// - It is one atomic step, on the store's own clock.
 /// - It may arrive twice, or late, after later commands. The rules below make that harmless.
 /// - The layer may drop the future at any point. The step then happens wholly or not at all.
-/// - A record that has not expired is never removed to make room.
+/// - A record that has not expired is never removed to make room, unless it is released.
 /// - A record from a newer format is left as it is, and the answer is [`Unreadable`].
 /// - [`Full`] means that nothing was written. After any other error, something may have been.
 ///

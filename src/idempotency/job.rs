@@ -1,0 +1,101 @@
+//! What the generic layer and the closure form share.
+
+use std::any::Any;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::BoxError;
+
+use super::Verdict;
+use super::engine::{Ending, Job, Judged, Outcome};
+
+pub(super) type Rule<V> = Arc<dyn Fn(&Result<V, BoxError>) -> Verdict + Send + Sync>;
+
+pin_project! {
+    /// A future of a `Result`, and the rule that judges it.
+    pub(super) struct ResultJob<F, V> {
+        #[pin]
+        call: F,
+        returned: bool,
+        rule: Rule<V>,
+    }
+}
+
+impl<F, V> ResultJob<F, V> {
+    pub(super) fn new(call: F, rule: Rule<V>) -> Self {
+        Self { call, returned: false, rule }
+    }
+}
+
+impl<F, V, E> Job<V> for ResultJob<F, V>
+where
+    F: Future<Output = Result<V, E>>,
+    V: Clone,
+    E: Into<BoxError>,
+{
+    type Output = Result<V, BoxError>;
+
+    fn poll_job(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Judged<V, Self::Output>> {
+        let this = self.project();
+        let result = ready!(this.call.poll(cx));
+        *this.returned = true;
+        let output = result.map_err(Into::into);
+        let ending = Ending::new((this.rule)(&output), || output.as_ref().ok().cloned());
+        Poll::Ready(Judged { ending, output })
+    }
+
+    fn has_returned(&self) -> bool {
+        self.returned
+    }
+}
+
+pub(super) fn into_result<V>(outcome: Outcome<V, Result<V, BoxError>>) -> Result<V, BoxError> {
+    match outcome {
+        Outcome::Ran(result) => result,
+        Outcome::Replayed(value) => Ok(value),
+        Outcome::Refused(error) => Err(error.into()),
+    }
+}
+
+/// The length of text and bytes. Only their owner can measure other types.
+pub(super) fn known_heap_size<V: 'static>(value: &V) -> usize {
+    let value: &dyn Any = value;
+    let size = value.downcast_ref().map(String::len).or(value.downcast_ref().map(Vec::<u8>::len));
+    #[cfg(feature = "http")]
+    let size = size.or(value.downcast_ref().map(bytes::Bytes::len));
+    size.unwrap_or(0)
+}
+
+/// The setters of a builder that has `settings` and a `rule` for values of type `V`.
+macro_rules! result_setters {
+    () => {
+        $crate::idempotency::engine::engine_setters!(settings);
+
+        /// How long a call waits for another with its key (default 30 seconds). It then fails as
+        /// [`InProgress`](crate::error::IdempotencyErrorKind::InProgress).
+        pub fn max_wait(mut self, max: ::std::time::Duration) -> Self {
+            self.settings.max_wait = max;
+            self
+        }
+
+        /// Replaces the rule that judges each result (default [`Verdict::of`]).
+        pub fn verdict(
+            mut self,
+            rule: impl Fn(&Result<V, BoxError>) -> Verdict + Send + Sync + 'static,
+        ) -> Self {
+            self.rule = Arc::new(rule);
+            self
+        }
+
+        /// Tells a [`MemoryStore`](super::MemoryStore) how many bytes a value owns beyond its
+        /// `size_of`. The default knows `String`, `Vec<u8>` and `Bytes`, and is zero for the rest.
+        pub fn heap_size(mut self, size: impl Fn(&V) -> usize + Send + Sync + 'static) -> Self {
+            self.settings.heap_size = Arc::new(size);
+            self
+        }
+    };
+}
+
+pub(super) use result_setters;

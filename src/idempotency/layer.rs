@@ -1,0 +1,117 @@
+use std::fmt;
+use std::sync::Arc;
+
+use tower::{BoxError, Layer};
+
+use super::engine::{Engine, Settings, operator_methods};
+use super::job::{Rule, known_heap_size, result_setters};
+use super::{Fingerprint, Idempotency, IdempotencyStore, Verdict};
+use crate::key::{Key, ToKey};
+use crate::spawn::Spawner;
+
+type Extract<Request, T> = Box<dyn Fn(&Request) -> Option<T> + Send + Sync>;
+
+pub(super) struct Shared<Request, V> {
+    pub(super) engine: Arc<Engine<V>>,
+    pub(super) key: Extract<Request, Key>,
+    pub(super) fingerprint: Extract<Request, Fingerprint>,
+    pub(super) rule: Rule<V>,
+}
+
+/// Runs the inner service once for each key, and gives later calls its response, of type `V`.
+/// See the [module](super) for an example.
+pub struct IdempotencyLayer<Request, V> {
+    shared: Arc<Shared<Request, V>>,
+}
+
+impl<Request, V: Clone + Send + 'static> IdempotencyLayer<Request, V> {
+    /// Keeps results in `store`, under the key that `key` gives. A request for which it gives
+    /// `None` passes through. Return a [`Key::scoped`] if callers choose their own keys.
+    #[must_use]
+    pub fn new<K: ToKey>(
+        store: impl IdempotencyStore<V>,
+        key: impl Fn(&Request) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        Self::builder(store, key).build()
+    }
+
+    /// Like [`new`](Self::new), with more settings.
+    pub fn builder<K: ToKey>(
+        store: impl IdempotencyStore<V>,
+        key: impl Fn(&Request) -> Option<K> + Send + Sync + 'static,
+    ) -> IdempotencyBuilder<Request, V> {
+        IdempotencyBuilder {
+            settings: Settings::new(store, known_heap_size),
+            key: Box::new(move |request| key(request).map(|key| key.to_key())),
+            fingerprint: Box::new(|_| None),
+            rule: Arc::new(Verdict::of),
+        }
+    }
+
+    operator_methods!(V, shared.engine);
+}
+
+impl<S, Request, V> Layer<S> for IdempotencyLayer<Request, V> {
+    type Service = Idempotency<S, Request, V>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Idempotency::new(inner, self.shared.clone())
+    }
+}
+
+impl<Request, V> Clone for IdempotencyLayer<Request, V> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone() }
+    }
+}
+
+impl<Request, V> fmt::Debug for IdempotencyLayer<Request, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("IdempotencyLayer").field(&self.shared.engine).finish()
+    }
+}
+
+/// The settings of an [`IdempotencyLayer`].
+#[must_use = "call `build` to get the layer"]
+pub struct IdempotencyBuilder<Request, V> {
+    settings: Settings<V>,
+    key: Extract<Request, Key>,
+    fingerprint: Extract<Request, Fingerprint>,
+    rule: Rule<V>,
+}
+
+impl<Request, V: Clone + Send + 'static> IdempotencyBuilder<Request, V> {
+    /// Names the parts of a request that must be the same whenever its key is. A call in which
+    /// they differ fails as a [`Mismatch`](crate::error::IdempotencyErrorKind::Mismatch). Only
+    /// their digest is stored.
+    pub fn fingerprint<F: ToKey>(
+        mut self,
+        parts: impl Fn(&Request) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.fingerprint = Box::new(move |request| Some(Fingerprint::new(parts(request))));
+        self
+    }
+
+    /// Finishes and records work whose caller has left. The default is [`Spawner::none`], under
+    /// which such work is dropped and its outcome is unknown.
+    pub fn spawner(mut self, spawner: Spawner) -> Self {
+        self.settings.spawner = spawner;
+        self
+    }
+
+    result_setters!();
+
+    /// Makes the layer.
+    #[must_use]
+    pub fn build(self) -> IdempotencyLayer<Request, V> {
+        let Self { settings, key, fingerprint, rule } = self;
+        let engine = Engine::new(settings);
+        IdempotencyLayer { shared: Arc::new(Shared { engine, key, fingerprint, rule }) }
+    }
+}
+
+impl<Request, V> fmt::Debug for IdempotencyBuilder<Request, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("IdempotencyBuilder").field(&self.settings).finish()
+    }
+}

@@ -1,0 +1,306 @@
+//! The records of a memory store, with their order of expiry and their accounts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hashbrown::HashTable;
+use slab::Slab;
+
+use super::entry::Entry;
+use crate::error::{StoreError, StoreErrorKind};
+use crate::idempotency::{Ack, Claim, RecordState};
+use crate::key::Key;
+use crate::time::Instant;
+
+/// More than the one record that a call can add, so that expiry keeps up.
+const EXPIRED_PER_CALL: usize = 4;
+/// What the hash table and the order of expiry take for one record, with their slack.
+const INDEX_BYTES: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Usage {
+    pub(super) records: usize,
+    pub(super) bytes: usize,
+}
+
+impl Usage {
+    pub(super) const UNLIMITED: Self = Self { records: usize::MAX, bytes: usize::MAX };
+
+    fn plus(self, more: Self) -> Self {
+        Self { records: self.records + more.records, bytes: self.bytes.saturating_add(more.bytes) }
+    }
+
+    fn minus(self, less: Self) -> Self {
+        Self { records: self.records - less.records, bytes: self.bytes - less.bytes }
+    }
+
+    fn fits(self, max: Self) -> bool {
+        self.records <= max.records && self.bytes <= max.bytes
+    }
+
+    pub(super) fn reaches_tenths(self, tenths: u128, max: Self) -> bool {
+        let reaches = |used: usize, max: usize| used as u128 * 10 >= max as u128 * tenths;
+        reaches(self.records, max.records) || reaches(self.bytes, max.bytes)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) total: Usage,
+    pub(super) per_scope: Usage,
+    pub(super) evict_oldest: bool,
+}
+
+pub(super) struct Slot<V> {
+    key: Key,
+    hash: u64,
+    value_bytes: usize,
+    entry: Entry<V>,
+}
+
+impl<V> Slot<V> {
+    fn overhead(key: &Key) -> Usage {
+        Usage { records: 1, bytes: size_of::<Self>() + INDEX_BYTES + key.as_bytes().len() }
+    }
+
+    fn usage(&self) -> Usage {
+        Self::overhead(&self.key).plus(Usage { records: 0, bytes: self.value_bytes })
+    }
+}
+
+pub(super) struct Table<V> {
+    limits: Limits,
+    slots: Slab<Slot<V>>,
+    by_hash: HashTable<usize>,
+    live: BTreeSet<(Instant, usize)>,
+    /// Apart from the live ones, because they may be dropped for room.
+    released: BTreeSet<(Instant, usize)>,
+    pub(super) usage: Usage,
+    /// Of live records, and only if there is a limit per scope.
+    by_scope: BTreeMap<Box<[u8]>, Usage>,
+    largest_value: usize,
+    pub(super) nearly_full: bool,
+}
+
+/// One locked step on a table. What it removes is dropped by the caller, after the lock.
+pub(super) struct Visit<'a, V> {
+    pub(super) table: &'a mut Table<V>,
+    pub(super) now: Instant,
+    pub(super) hash: u64,
+    pub(super) removed: &'a mut Vec<Slot<V>>,
+    pub(super) evicted: usize,
+}
+
+impl<V> Table<V> {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            slots: Slab::new(),
+            by_hash: HashTable::new(),
+            live: BTreeSet::new(),
+            released: BTreeSet::new(),
+            usage: Usage::default(),
+            by_scope: BTreeMap::new(),
+            largest_value: 0,
+            nearly_full: false,
+        }
+    }
+}
+
+impl<V: Clone> Table<V> {
+    /// Enters a slot in the order of expiry and the accounts, or takes it out of them.
+    fn book(&mut self, index: usize, enter: bool) {
+        let slot = &self.slots[index];
+        let released = slot.entry.is_released();
+        let order = if released { &mut self.released } else { &mut self.live };
+        let account = if enter { Usage::plus } else { Usage::minus };
+        let place = (slot.entry.expires, index);
+        let _ = if enter { order.insert(place) } else { order.remove(&place) };
+        self.usage = account(self.usage, slot.usage());
+        if !released && self.limits.per_scope != Usage::UNLIMITED {
+            let scope = slot.key.scope_bytes();
+            match account(self.scope_usage(&slot.key), slot.usage()) {
+                Usage { records: 0, .. } => self.by_scope.remove(scope),
+                usage => self.by_scope.insert(scope.into(), usage),
+            };
+        }
+    }
+
+    fn scope_usage(&self, key: &Key) -> Usage {
+        self.by_scope.get(key.scope_bytes()).copied().unwrap_or_default()
+    }
+
+    /// `max` less the bytes that are held back for the results of running work.
+    fn for_new_keys(&self, max: Usage) -> Usage {
+        let reserve = self.largest_value.clamp(max.bytes / 16, max.bytes / 2);
+        Usage { bytes: max.bytes - reserve, ..max }
+    }
+}
+
+impl<V: Clone> Visit<'_, V> {
+    pub(super) fn expire_some(&mut self) {
+        for _ in 0..EXPIRED_PER_CALL {
+            if !self.expire_one() {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn expire_one(&mut self) -> bool {
+        let first = self.table.live.first().into_iter().chain(self.table.released.first()).min();
+        let due = first.filter(|(expires, _)| *expires <= self.now).map(|&(_, index)| index);
+        due.map(|index| self.remove(index)).is_some()
+    }
+
+    pub(super) fn get(&mut self, key: &Key) -> Option<&Entry<V>> {
+        self.find(key).map(|index| &self.table.slots[index].entry)
+    }
+
+    /// Applies a rule that needs no more room.
+    pub(super) fn update<T>(&mut self, key: &Key, rule: impl FnOnce(&mut Entry<V>) -> T) -> Option<T> {
+        let index = self.find(key)?;
+        Some(self.change(index, |slot| rule(&mut slot.entry)))
+    }
+
+    pub(super) fn claim(&mut self, claim: &Claim) -> Result<&Entry<V>, StoreError> {
+        let (key, now) = (claim.key(), self.now);
+        let index = match self.find(key) {
+            // A replay changes nothing, so it skips the bookkeeping.
+            Some(index) if self.table.slots[index].entry.is_done() => {
+                return Ok(&self.table.slots[index].entry);
+            }
+            Some(index) if !self.table.slots[index].entry.is_released() => index,
+            found => {
+                let Limits { total, per_scope, .. } = self.table.limits;
+                let more = Slot::<V>::overhead(key);
+                self.room_in_scope(key, more, self.table.for_new_keys(per_scope))?;
+                let more = if found.is_some() { Usage::default() } else { more };
+                self.room(more, self.table.for_new_keys(total), found, true)?;
+                match found {
+                    Some(index) => index,
+                    None => return Ok(self.insert(claim, |entry| entry.claim(claim, now))),
+                }
+            }
+        };
+        self.change(index, |slot| slot.entry.claim(claim, now));
+        Ok(&self.table.slots[index].entry)
+    }
+
+    pub(super) fn complete(
+        &mut self,
+        claim: &Claim,
+        value: Option<V>,
+        bytes: usize,
+    ) -> Result<Ack, StoreError> {
+        let Some(index) = self.find(claim.key()) else { return Ok(Ack::Stale) };
+        let now = self.now;
+        if !self.table.slots[index].entry.awaits_completion_by(claim) {
+            return Ok(self.table.slots[index].entry.complete(claim, None, now));
+        }
+        let Limits { total, per_scope, .. } = self.table.limits;
+        let more = Usage { records: 0, bytes };
+        if !self.table.slots[index].usage().plus(more).fits(total) {
+            return Err(full("the value alone is larger than the memory store's `max_bytes`"));
+        }
+        self.room_in_scope(claim.key(), more, per_scope)?;
+        self.room(more, total, Some(index), true)?;
+        self.table.largest_value = self.table.largest_value.max(bytes);
+        Ok(self.change(index, |slot| {
+            slot.value_bytes = bytes;
+            slot.entry.complete(claim, value, now)
+        }))
+    }
+
+    pub(super) fn release(&mut self, claim: &Claim) -> Result<(), StoreError> {
+        let now = self.now;
+        if self.update(claim.key(), |entry| entry.release(claim, now)).is_none() {
+            self.room(Slot::<V>::overhead(claim.key()), self.table.limits.total, None, false)?;
+            self.insert(claim, |entry| entry.release(claim, now));
+        }
+        Ok(())
+    }
+
+    pub(super) fn clear(&mut self, claim: &Claim) -> Option<RecordState<V>> {
+        let (index, now) = (self.find(claim.key())?, self.now);
+        self.change(index, |slot| slot.entry.clear(claim, now).inspect(|_| slot.value_bytes = 0))
+    }
+
+    fn find(&mut self, key: &Key) -> Option<usize> {
+        let Table { by_hash, slots, .. } = &*self.table;
+        let index = *by_hash.find(self.hash, |&index| slots[index].key == *key)?;
+        if slots[index].entry.expires <= self.now {
+            self.remove(index);
+            return None;
+        }
+        Some(index)
+    }
+
+    fn change<T>(&mut self, index: usize, rule: impl FnOnce(&mut Slot<V>) -> T) -> T {
+        self.table.book(index, false);
+        let result = rule(&mut self.table.slots[index]);
+        self.table.book(index, true);
+        result
+    }
+
+    fn insert(&mut self, claim: &Claim, rule: impl FnOnce(&mut Entry<V>)) -> &Entry<V> {
+        let mut entry = Entry::blank(claim.token(), self.now);
+        rule(&mut entry);
+        let Table { by_hash, slots, .. } = &mut *self.table;
+        let (key, hash) = (claim.key().clone(), self.hash);
+        let index = slots.insert(Slot { key, hash, value_bytes: 0, entry });
+        by_hash.insert_unique(hash, index, |&index| slots[index].hash);
+        self.table.book(index, true);
+        &self.table.slots[index].entry
+    }
+
+    fn remove(&mut self, index: usize) {
+        self.table.book(index, false);
+        let slot = self.table.slots.remove(index);
+        if let Ok(found) = self.table.by_hash.find_entry(slot.hash, |&other| other == index) {
+            found.remove();
+        }
+        self.removed.push(slot);
+    }
+
+    fn room_in_scope(&mut self, key: &Key, more: Usage, max: Usage) -> Result<(), StoreError> {
+        while !self.table.scope_usage(key).plus(more).fits(max) {
+            if !self.expire_one() {
+                return Err(full("this scope has used up its share of the memory store"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops expired records, then released ones, then the oldest if that is allowed.
+    fn room(
+        &mut self,
+        more: Usage,
+        max: Usage,
+        spare: Option<usize>,
+        may_evict: bool,
+    ) -> Result<(), StoreError> {
+        while !self.table.usage.plus(more).fits(max) {
+            if self.expire_one() {
+                continue;
+            }
+            let Table { live, released, slots, limits, .. } = &*self.table;
+            let other = |&(_, index): &(Instant, usize)| (Some(index) != spare).then_some(index);
+            if let Some(index) = released.iter().find_map(other) {
+                self.remove(index);
+            } else if may_evict
+                && limits.evict_oldest
+                && let Some(index) =
+                    live.iter().filter_map(other).find(|&at| !slots[at].entry.is_running(self.now))
+            {
+                self.remove(index);
+                self.evicted += 1;
+            } else {
+                return Err(full("the memory store has reached `max_records` or `max_bytes`"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn full(why: &'static str) -> StoreError {
+    StoreError::new(StoreErrorKind::Full, why)
+}

@@ -1,0 +1,158 @@
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tower::BoxError;
+
+use super::engine::{Call, Engine, Settings, Work, operator_methods};
+use super::job::{ResultJob, Rule, into_result, known_heap_size, result_setters};
+use super::{Claim, Fingerprint, IdempotencyStore, Run, Verdict};
+use crate::key::ToKey;
+use crate::spawn::Spawner;
+
+/// Runs a closure once for each key. Clones share their waiters.
+///
+/// The work runs in the caller and may borrow. It never moves to the background: if the caller is
+/// dropped while it runs, its outcome is unknown.
+///
+/// ```
+/// use tower_steady::idempotency::{MemoryStore, RunOnce};
+/// use tower_steady::testing::block_on;
+///
+/// let once = RunOnce::new(MemoryStore::new());
+/// let mut charges = 0;
+/// for _ in 0..3 {
+///     let receipt = block_on(once.run("order-7", |_| async {
+///         charges += 1;
+///         std::io::Result::Ok(charges)
+///     }))?;
+///     assert_eq!(receipt, 1);
+/// }
+/// # Ok::<(), tower::BoxError>(())
+/// ```
+pub struct RunOnce<V> {
+    engine: Arc<Engine<V>>,
+    rule: Rule<V>,
+}
+
+impl<V: Clone + Send + 'static> RunOnce<V> {
+    /// Keeps results in `store`.
+    #[must_use]
+    pub fn new(store: impl IdempotencyStore<V>) -> Self {
+        Self::builder(store).build()
+    }
+
+    /// Like [`new`](Self::new), with more settings.
+    pub fn builder(store: impl IdempotencyStore<V>) -> RunOnceBuilder<V> {
+        let settings = Settings::new(store, known_heap_size);
+        RunOnceBuilder { settings, rule: Arc::new(Verdict::of) }
+    }
+
+    /// Gives the result that is kept for `key`, or else runs `work` and keeps its result.
+    ///
+    /// The error is that of `work`, or an [`IdempotencyError`](crate::error::IdempotencyError).
+    pub fn run<K, F, Fut, E>(
+        &self,
+        key: K,
+        work: F,
+    ) -> impl Future<Output = Result<V, BoxError>> + use<V, K, F, Fut, E>
+    where
+        K: ToKey,
+        F: FnOnce(Run) -> Fut,
+        Fut: Future<Output = Result<V, E>>,
+        E: Into<BoxError>,
+    {
+        self.run_with_fingerprint(key, None, work)
+    }
+
+    /// Like [`run`](Self::run), but fails as a
+    /// [`Mismatch`](crate::error::IdempotencyErrorKind::Mismatch) if the key was first used with
+    /// another fingerprint.
+    pub fn run_with_fingerprint<K, P, F, Fut, E>(
+        &self,
+        key: K,
+        fingerprint: P,
+        work: F,
+    ) -> impl Future<Output = Result<V, BoxError>> + use<V, K, P, F, Fut, E>
+    where
+        K: ToKey,
+        P: Into<Option<Fingerprint>>,
+        F: FnOnce(Run) -> Fut,
+        Fut: Future<Output = Result<V, E>>,
+        E: Into<BoxError>,
+    {
+        let work = ClosureWork { work, rule: self.rule.clone() };
+        let mut call = Call::new(self.engine.clone(), key.to_key(), fingerprint.into(), work);
+        poll_fn(move |cx| call.poll(cx).map(into_result))
+    }
+
+    operator_methods!(V, engine);
+}
+
+impl<V> Clone for RunOnce<V> {
+    fn clone(&self) -> Self {
+        Self { engine: self.engine.clone(), rule: self.rule.clone() }
+    }
+}
+
+impl<V> fmt::Debug for RunOnce<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RunOnce").field(&self.engine).finish()
+    }
+}
+
+/// The settings of a [`RunOnce`].
+#[must_use = "call `build` to finish"]
+pub struct RunOnceBuilder<V> {
+    settings: Settings<V>,
+    rule: Rule<V>,
+}
+
+impl<V: Clone + Send + 'static> RunOnceBuilder<V> {
+    /// Finishes the writes to a network store that a dropped caller leaves behind, such as the
+    /// release of a key whose work never started. The work itself stays in the caller. The
+    /// default is [`Spawner::none`].
+    pub fn spawner(mut self, spawner: Spawner) -> Self {
+        self.settings.spawner = spawner;
+        self
+    }
+
+    result_setters!();
+
+    /// Makes the [`RunOnce`].
+    #[must_use]
+    pub fn build(self) -> RunOnce<V> {
+        RunOnce { engine: Engine::new(self.settings), rule: self.rule }
+    }
+}
+
+impl<V> fmt::Debug for RunOnceBuilder<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RunOnceBuilder").field(&self.settings).finish()
+    }
+}
+
+struct ClosureWork<F, V> {
+    work: F,
+    rule: Rule<V>,
+}
+
+impl<V: Clone, F, Fut, E> Work<V> for ClosureWork<F, V>
+where
+    F: FnOnce(Run) -> Fut,
+    Fut: Future<Output = Result<V, E>>,
+    E: Into<BoxError>,
+{
+    type Job = ResultJob<Fut, V>;
+
+    fn stand_by(&mut self) {}
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Result<V, BoxError>>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn start(self, _: &Claim, run: Run) -> Self::Job {
+        ResultJob::new((self.work)(run), self.rule)
+    }
+}
