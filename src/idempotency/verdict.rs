@@ -38,7 +38,8 @@ impl Verdict {
     /// A timeout beneath a [`StoreError`] does not count: a layer whose store failed ran nothing.
     #[must_use]
     pub fn of_error(error: &(dyn Error + 'static)) -> Self {
-        let in_doubt = causes(error).take_while(|cause| !cause.is::<StoreError>()).any(leaves_doubt);
+        let in_doubt =
+            causes(error).take_while(|cause| !cause.is::<StoreError>()).any(leaves_doubt);
         if in_doubt { Self::Unknown } else { Self::Release }
     }
 }

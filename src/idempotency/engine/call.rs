@@ -45,10 +45,21 @@ pub(crate) struct Call<V: Clone + Send + 'static, W: Work<V>> {
 enum State<V: Clone + Send + 'static, W: Work<V>> {
     Start,
     /// `again` is set when the claim only confirms a grant that has grown old.
-    Claiming { call: StoreFuture<Record<V>>, sent: Instant, again: bool },
-    Waiting { ask_at: Instant, sleep: Sleep },
+    Claiming {
+        call: StoreFuture<Record<V>>,
+        sent: Instant,
+        again: bool,
+    },
+    Waiting {
+        ask_at: Instant,
+        sleep: Sleep,
+    },
     /// The key is ours and the work is not yet ready.
-    Granted { lease: Lease, run: Run, just_confirmed: bool },
+    Granted {
+        lease: Lease,
+        run: Run,
+        just_confirmed: bool,
+    },
     Running(Running<W::Job>),
     Settling(Settle<V>, Result<OutcomeOf<V, W>, Panic>),
     Over,
@@ -126,9 +137,15 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         None
     }
 
-    fn answered(&mut self, record: Record<V>, sent: Instant, again: bool) -> Option<OutcomeOf<V, W>> {
+    fn answered(
+        &mut self,
+        record: Record<V>,
+        sent: Instant,
+        again: bool,
+    ) -> Option<OutcomeOf<V, W>> {
         let attempt = held(&mut self.attempt);
-        if matches!(record.state(), RecordState::Running) && record.owner() == attempt.claim.token() {
+        if matches!(record.state(), RecordState::Running) && record.owner() == attempt.claim.token()
+        {
             let run = Run { number: record.runs(), rerun: record.is_rerun() };
             let lease = Lease::new(attempt, sent);
             self.state = State::Granted { lease, run, just_confirmed: again };
@@ -167,7 +184,8 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
             attempt.owes = Debt::Nothing;
         }
         // The claim may have been granted. With a spawner, dropping the attempt releases it.
-        let release_here = attempt.owes == Debt::Release && !attempt.engine.settings.spawner.spawns();
+        let release_here =
+            attempt.owes == Debt::Release && !attempt.engine.settings.spawner.spawns();
         let refusal = self.refuse_with(IdempotencyError::store(error));
         if !release_here {
             return Some(refusal);

@@ -152,9 +152,14 @@ impl Gates {
     /// A gate exists only while someone has its turn or a seat.
     fn with_gate<T>(&self, hash: u64, step: impl FnOnce(&mut Gate) -> T) -> T {
         let mut shard = self.0.lock(hash);
-        let mut entry = shard.entry(hash, |gate| gate.hash == hash, |gate| gate.hash).or_insert_with(
-            || Gate { hash, turn: None, line: WaitList::default(), seats: 0, alert: false },
-        );
+        let mut entry =
+            shard.entry(hash, |gate| gate.hash == hash, |gate| gate.hash).or_insert_with(|| Gate {
+                hash,
+                turn: None,
+                line: WaitList::default(),
+                seats: 0,
+                alert: false,
+            });
         let gate = entry.get_mut();
         let result = step(gate);
         if gate.turn.is_none() && gate.seats == 0 {

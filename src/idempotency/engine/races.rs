@@ -58,8 +58,9 @@ fn claim(key: &str, token: u8) -> Claim {
 }
 
 fn is_granted(store: &MemoryStore<u32>, claim: &Claim) -> bool {
-    block_on(store.claim(claim))
-        .is_ok_and(|record| *record.state() == RecordState::Running && record.owner() == claim.token())
+    block_on(store.claim(claim)).is_ok_and(|record| {
+        *record.state() == RecordState::Running && record.owner() == claim.token()
+    })
 }
 
 /// Work that is pending once, then gives `result`.

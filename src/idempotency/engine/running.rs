@@ -48,7 +48,11 @@ impl<J> Running<J> {
     }
 
     /// The job is dropped first, so that nothing of it is left when the next run starts.
-    pub(super) fn settle<V: Clone + Send>(self, attempt: Attempt<V>, ending: Ending<V>) -> Settle<V> {
+    pub(super) fn settle<V: Clone + Send>(
+        self,
+        attempt: Attempt<V>,
+        ending: Ending<V>,
+    ) -> Settle<V> {
         drop(self.job);
         Settle::new(attempt, ending).after_lost_lease(self.lease.is_lost())
     }

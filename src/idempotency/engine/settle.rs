@@ -39,7 +39,10 @@ pub(super) struct Settle<V: Clone + Send + 'static> {
 enum Step {
     Unsent,
     /// The deadline is made when the call first has to wait, because a `drop` may have no timers.
-    Writing { call: Write, deadline: Option<Sleep> },
+    Writing {
+        call: Write,
+        deadline: Option<Sleep>,
+    },
     Pausing(Sleep),
     Over,
 }

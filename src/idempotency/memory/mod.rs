@@ -62,7 +62,8 @@ impl<V> MemoryStore<V> {
     /// Takes the lock afresh for each batch, so that a great expiry stalls no call.
     fn usage(&self) -> Usage {
         loop {
-            let swept = self.visit_hash(0, |visit| (!visit.expire_one()).then_some(visit.table.usage));
+            let swept =
+                self.visit_hash(0, |visit| (!visit.expire_one()).then_some(visit.table.usage));
             if let Some(usage) = swept {
                 return usage;
             }
@@ -83,7 +84,8 @@ impl<V> MemoryStore<V> {
             visit.expire_some();
             let (result, evicted) = (step(&mut visit), visit.evicted);
             let warned = table.nearly_full;
-            table.nearly_full = table.usage.reaches_tenths(if warned { 7 } else { 8 }, limits.total);
+            table.nearly_full =
+                table.usage.reaches_tenths(if warned { 7 } else { 8 }, limits.total);
             (result, evicted, (table.nearly_full && !warned).then_some(table.usage))
         };
         (0..evicted).for_each(|_| hooks.emit(|| IdempotencyEvent::Evicted {}));

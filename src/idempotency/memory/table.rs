@@ -156,7 +156,11 @@ impl<V: Clone> Visit<'_, V> {
     }
 
     /// Applies a rule that needs no more room.
-    pub(super) fn update<T>(&mut self, key: &Key, rule: impl FnOnce(&mut Entry<V>) -> T) -> Option<T> {
+    pub(super) fn update<T>(
+        &mut self,
+        key: &Key,
+        rule: impl FnOnce(&mut Entry<V>) -> T,
+    ) -> Option<T> {
         let index = self.find(key)?;
         Some(self.change(index, |slot| rule(&mut slot.entry)))
     }
