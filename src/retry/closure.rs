@@ -11,7 +11,7 @@ use super::driver::{Driver, Operation};
 use super::engine::{Engine, Finding};
 use super::layer::Settings;
 use super::{Budget, ByClone, ByRetryable, RetryLayer, RetryPolicy, RetryRule, Retryable};
-use crate::testing::block_on;
+use crate::util::block_on::block_on;
 use crate::util::opaque_debug;
 
 impl RetryPolicy {

@@ -22,11 +22,17 @@ pub(crate) enum Finding {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Wait {
-    Backoff,
+    /// Our backoff, and no less than the server asked for, which may be zero.
     AtLeast(Duration),
     /// gRPC's pushback, which replaces the backoff and restarts it.
     #[cfg_attr(not(feature = "http"), expect(dead_code))]
     Exactly(Duration),
+}
+
+impl Wait {
+    pub(crate) fn at_least(asked: Option<Duration>) -> Self {
+        Self::AtLeast(asked.unwrap_or_default())
+    }
 }
 
 impl Finding {
@@ -35,8 +41,7 @@ impl Finding {
         match decision {
             Decision::Stop if succeeded => Self::Stop(StopReason::Succeeded),
             Decision::Stop => Self::Stop(StopReason::NotRetryable),
-            Decision::Retry => Self::Retry(Wait::Backoff),
-            Decision::RetryAfter(delay) => Self::Retry(Wait::AtLeast(delay)),
+            retry => Self::Retry(Wait::at_least(retry.delay())),
         }
     }
 }
@@ -130,7 +135,6 @@ fn choose_delay(
     random: u64,
 ) -> Result<Duration, StopReason> {
     let (asked, own) = match wait {
-        Wait::Backoff => (Duration::ZERO, backoff.next(&policy.schedule, policy.jitter, random)),
         Wait::AtLeast(asked) => (asked, backoff.next(&policy.schedule, policy.jitter, random)),
         Wait::Exactly(asked) => {
             *backoff = Backoff::default();

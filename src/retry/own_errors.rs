@@ -1,19 +1,48 @@
 //! What retry makes of this crate's own errors.
 
 use std::error::Error;
+use std::time::Duration;
 
 use super::rule::decide_as;
 use super::{Decision, Retryable};
-use crate::error::{StoreError, StoreErrorKind, TimeoutError};
+use crate::error::{
+    IdempotencyError, RateLimitError, SingleFlightError, SingleFlightErrorKind, StoreError,
+    StoreErrorKind, TimeoutError,
+};
 
 /// The decision for `error` if it is one of ours. Its causes are not searched.
 pub(crate) fn decide_own(error: &(dyn Error + 'static)) -> Option<Decision> {
-    decide_as::<TimeoutError>(error).or_else(|| decide_as::<StoreError>(error))
+    if let Some(error) = error.downcast_ref::<SingleFlightError>() {
+        // A shared error is judged by the work's own, which is the next cause.
+        return (error.kind() != SingleFlightErrorKind::Shared).then_some(Decision::Retry);
+    }
+    decide_as::<TimeoutError>(error)
+        .or_else(|| decide_as::<RateLimitError>(error))
+        .or_else(|| decide_as::<IdempotencyError>(error))
+        .or_else(|| decide_as::<StoreError>(error))
 }
 
 impl Retryable for TimeoutError {
     fn is_retryable(&self) -> bool {
         true
+    }
+}
+
+/// All but a cost that can never fit, after the limiter's delay.
+impl Retryable for RateLimitError {
+    fn is_retryable(&self) -> bool {
+        Self::retry_after(self).is_some()
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        Self::retry_after(self)
+    }
+}
+
+/// Work that is still running, and a store that is down or full.
+impl Retryable for IdempotencyError {
+    fn is_retryable(&self) -> bool {
+        Self::is_retryable(self)
     }
 }
 

@@ -38,6 +38,13 @@ impl Decision {
     pub fn for_boxed<E: Retryable + Error + 'static>(error: &BoxError) -> Self {
         decide_boxed(error, &[decide_as::<E>])
     }
+
+    pub(crate) fn delay(self) -> Option<Duration> {
+        match self {
+            Self::RetryAfter(delay) => Some(delay),
+            Self::Stop | Self::Retry => None,
+        }
+    }
 }
 
 impl From<bool> for Decision {

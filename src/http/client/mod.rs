@@ -1,1 +1,76 @@
-//! Layers for hyper, reqwest and tonic clients.
+//! Layers for hyper, reqwest and tonic clients: retries that are safe, replay bodies and obey the
+//! server.
+//!
+//! ```
+//! use std::time::Duration;
+//! use bytes::Bytes;
+//! use http::{Request, Response};
+//! use http_body_util::Full;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_steady::http::client::{Attempts, IdempotencyKeyLayer, RetryLayer};
+//! use tower_steady::retry::RetryPolicy;
+//! use tower_steady::testing::{MiniExecutor, MockService, Reply};
+//!
+//! let executor = MiniExecutor::new();
+//! let busy = Response::builder().status(503).header("retry-after", "2").body(())?;
+//! let replies = [Reply::<_, std::io::Error>::ok(busy), Reply::ok(Response::new(()))];
+//! let api = ServiceBuilder::new()
+//!     .layer(IdempotencyKeyLayer::new())
+//!     .layer(RetryLayer::builder(RetryPolicy::new()).clock(executor.clock()).build())
+//!     .service(MockService::script(executor.clock(), replies)); // or hyper-util's `Client`
+//!
+//! let request = Request::post("/v1/charges").body(Full::new(Bytes::from("amount=5")))?;
+//! let response = executor.block_on(api.oneshot(request))?;
+//! assert_eq!(response.extensions().get::<Attempts>().unwrap().count(), 2);
+//! assert!(executor.elapsed() >= Duration::from_secs(2));
+//! # Ok::<(), tower::BoxError>(())
+//! ```
+//!
+//! **Order**, outermost first. Each layer is optional.
+//!
+//! | Layer | Why here |
+//! |---|---|
+//! | `ReqwestLayer` | turns reqwest's types into `http`'s |
+//! | [`RememberLayer`] | sees only the keys that the caller set, and only final results |
+//! | [`IdempotencyKeyLayer`] | one key serves all attempts |
+//! | [`RetryLayer`] | |
+//! | [`PaceLayer`] | each attempt takes a token, and each refusal is heard |
+//! | [`TimeoutLayer`](crate::timeout::TimeoutLayer) | bounds each attempt |
+//! | [`BufferResponseLayer`] | puts the body inside the attempt and its timeout |
+//!
+//! **Readiness.** Pacing pushes back through `poll_ready`. A call that waits for its next attempt
+//! holds no response, connection or permit.
+//!
+//! **Cancellation.** Dropping the future drops the attempt in progress. The server may still act
+//! on it, so repeat such a call only under the same key.
+
+mod buffer_response;
+mod grpc;
+mod http_date;
+mod idempotency_key;
+#[cfg(feature = "reqwest-0_13")]
+mod reqwest_adapter;
+mod retry;
+mod server_delay;
+
+use http::{HeaderMap, HeaderName};
+
+pub use buffer_response::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
+pub use idempotency_key::{IdempotencyKey, IdempotencyKeyBuilder, IdempotencyKeyLayer};
+#[cfg(feature = "reqwest-0_13")]
+pub use reqwest_adapter::{Reqwest, ReqwestFuture, ReqwestLayer, ReqwestTransport, ReqwestTransportFuture};
+pub use retry::{
+    Attempts, Failure, Outcome, RecordedBody, Replay, RequestBody, Retry, RetryBuilder, RetryFuture,
+    RetryLayer, SafeToRepeat,
+};
+
+/// The request's idempotency key without its quotes. A blank one deduplicates nothing.
+fn key_in<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a [u8]> {
+    let text = headers.get(name)?.as_bytes().trim_ascii();
+    let key = text.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(text);
+    (!key.is_empty()).then_some(key)
+}
+
+fn has_key(headers: &HeaderMap, name: &HeaderName) -> bool {
+    key_in(headers, name).is_some()
+}

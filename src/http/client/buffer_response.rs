@@ -1,0 +1,110 @@
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http::response::Parts;
+use http::{Response, StatusCode};
+use http_body::Body as HttpBody;
+use pin_project_lite::pin_project;
+use tower::{BoxError, Layer, Service};
+
+use crate::http::{Body, Buffering, ReadBody};
+use crate::util::{inner_accessors, opaque_debug};
+
+/// Reads the response's body before returning it. Inside timeout and retry, that makes a reply
+/// which is cut off or stalls mid-body an attempt that failed.
+///
+/// A body over the limit is returned as a stream, whole, and what then happens to it is not
+/// retried. A 429 or 503 that is cut off is still returned, so that its delay is heard. Leave this
+/// layer out for responses that stream without end, such as events.
+#[derive(Clone, Debug)]
+pub struct BufferResponseLayer {
+    max_bytes: usize,
+}
+
+impl BufferResponseLayer {
+    /// Holds up to `max_bytes` of each response in memory.
+    #[must_use]
+    pub fn new(max_bytes: usize) -> Self {
+        Self { max_bytes }
+    }
+}
+
+impl<S> Layer<S> for BufferResponseLayer {
+    type Service = BufferResponse<S>;
+
+    fn layer(&self, inner: S) -> BufferResponse<S> {
+        BufferResponse { inner, max_bytes: self.max_bytes }
+    }
+}
+
+/// The service that [`BufferResponseLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct BufferResponse<S> {
+    inner: S,
+    max_bytes: usize,
+}
+
+impl<S> BufferResponse<S> {
+    inner_accessors!(S);
+}
+
+impl<S, Request, B> Service<Request> for BufferResponse<S>
+where
+    S: Service<Request, Response = Response<B>>,
+    S::Error: Into<BoxError>,
+    B: HttpBody<Error: Into<BoxError>>,
+{
+    type Response = Response<Body<B>>;
+    type Error = BoxError;
+    type Future = BufferResponseFuture<S::Future, B>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        BufferResponseFuture { call: self.inner.call(request), reading: None, max_bytes: self.max_bytes }
+    }
+}
+
+pin_project! {
+    /// The future of [`BufferResponse`].
+    #[must_use = "futures do nothing unless polled"]
+    pub struct BufferResponseFuture<F, B> {
+        #[pin]
+        call: F,
+        reading: Option<(Parts, ReadBody<B>)>,
+        max_bytes: usize,
+    }
+}
+
+impl<F, B, E> Future for BufferResponseFuture<F, B>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    E: Into<BoxError>,
+    B: HttpBody<Error: Into<BoxError>>,
+{
+    type Output = Result<Response<Body<B>>, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let (head, mut body) = match this.reading.take() {
+            Some(reading) => reading,
+            None => {
+                let (head, body) = ready!(this.call.poll(cx)).map_err(Into::into)?.into_parts();
+                (head, ReadBody::new(body, *this.max_bytes))
+            }
+        };
+        let is_refusal = matches!(head.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        match Pin::new(&mut body).poll(cx) {
+            Poll::Ready(Buffering::Failed { error, .. }) if !is_refusal => Poll::Ready(Err(error.into())),
+            Poll::Ready(read) => Poll::Ready(Ok(Response::from_parts(head, read.into_body()))),
+            Poll::Pending => {
+                *this.reading = Some((head, body));
+                Poll::Pending
+            }
+        }
+    }
+}
+
+opaque_debug!(BufferResponseFuture<F, B>);

@@ -1,0 +1,62 @@
+//! The header fields of gRPC's retry design.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderValue};
+
+use crate::http::header::{GRPC_RETRY_PUSHBACK_MS, GRPC_STATUS};
+
+pub(super) const OK: u32 = 0;
+pub(super) const RESOURCE_EXHAUSTED: u32 = 8;
+pub(super) const UNAVAILABLE: u32 = 14;
+
+const TIMEOUT: &str = "grpc-timeout";
+/// A timeout has eight digits at most.
+const MAX_TIMEOUT_VALUE: u128 = 99_999_999;
+const TIMEOUT_UNITS: [(char, Duration); 6] = [
+    ('n', Duration::from_nanos(1)),
+    ('u', Duration::from_micros(1)),
+    ('m', Duration::from_millis(1)),
+    ('S', Duration::from_secs(1)),
+    ('M', Duration::from_secs(60)),
+    ('H', Duration::from_secs(3600)),
+];
+
+pub(super) enum Pushback {
+    Wait(Duration),
+    Stop,
+}
+
+/// The status of a trailers-only response.
+pub(super) fn status(headers: &HeaderMap) -> Option<u32> {
+    headers.get(GRPC_STATUS)?.to_str().ok()?.trim().parse().ok()
+}
+
+pub(super) fn pushback(headers: &HeaderMap) -> Option<Pushback> {
+    let text = headers.get(GRPC_RETRY_PUSHBACK_MS)?.to_str().unwrap_or_default();
+    let millis = text.trim().parse::<i32>().ok().and_then(|millis| u64::try_from(millis).ok());
+    Some(millis.map_or(Pushback::Stop, |millis| Pushback::Wait(Duration::from_millis(millis))))
+}
+
+pub(super) fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(TIMEOUT)?.to_str().ok()?.trim();
+    TIMEOUT_UNITS
+        .iter()
+        .find_map(|&(letter, unit)| Some(unit * text.strip_suffix(letter)?.parse::<u32>().ok()?))
+}
+
+/// Tells the server which attempt this is, and what is left of the call's one deadline.
+pub(super) fn mark_retry(headers: &mut HeaderMap, previous: u32, time_left: Option<Duration>) {
+    headers.insert("grpc-previous-rpc-attempts", previous.into());
+    if let Some(time_left) = time_left.and_then(write_timeout) {
+        headers.insert(TIMEOUT, time_left);
+    }
+}
+
+fn write_timeout(timeout: Duration) -> Option<HeaderValue> {
+    let (value, letter) = TIMEOUT_UNITS
+        .iter()
+        .map(|(letter, unit)| (timeout.as_nanos() / unit.as_nanos(), letter))
+        .find(|(value, _)| *value <= MAX_TIMEOUT_VALUE)?;
+    HeaderValue::try_from(format!("{value}{letter}")).ok()
+}

@@ -1,0 +1,143 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::future::{ErrInto, TryFutureExt};
+use http::request::Parts;
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tower::{BoxError, Service};
+
+use super::layer::Settings;
+use super::request_body::{Replay, RequestBody};
+use crate::http::client::grpc;
+use crate::http::header::is_grpc;
+use crate::retry::{Driver, Engine, Finding, Operation, StopReason};
+use crate::time::Instant;
+use crate::util::opaque_debug;
+
+/// A response extension: how many attempts a call took, and why there were no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempts {
+    count: u32,
+    stop_reason: StopReason,
+}
+
+impl Attempts {
+    /// The attempts made, counting the first.
+    #[must_use]
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// Why this response was the last.
+    #[must_use]
+    pub fn stop_reason(&self) -> StopReason {
+        self.stop_reason
+    }
+}
+
+pin_project! {
+    /// The future of [`Retry`](super::Retry).
+    #[must_use = "futures do nothing unless polled"]
+    pub struct RetryFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        #[pin]
+        driver: Driver<Exchanges<S, B>, ErrInto<S::Future, BoxError>>,
+    }
+}
+
+struct Exchanges<S, B> {
+    service: S,
+    head: Parts,
+    replay: Replay<B>,
+    /// The body of the attempt that is about to be made.
+    next_body: Option<B>,
+    grpc_deadline: Option<Instant>,
+    settings: Arc<Settings>,
+}
+
+impl<S, B, ResponseBody> RetryFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<ResponseBody>> + Clone,
+    S::Error: Into<BoxError>,
+    B: RequestBody,
+{
+    pub(super) fn new(ready: &mut S, request: Request<B>, settings: Arc<Settings>) -> Self {
+        let (head, body) = request.into_parts();
+        let clock = &settings.engine.hooks.clock;
+        let grpc_deadline = grpc::timeout(&head.headers).map(|limit| clock.now() + limit);
+        let mut replay = body.into_replay();
+        let body = replay.first_body(settings.max_request_body);
+        let attempt = ready.call(Request::from_parts(head.clone(), body)).err_into();
+        let service = ready.clone();
+        let exchanges = Exchanges { service, head, replay, next_body: None, grpc_deadline, settings };
+        let driver = Driver::started(exchanges, attempt);
+        Self { driver: driver.ending_by(grpc_deadline.unwrap_or(Instant::NEVER)) }
+    }
+}
+
+impl<S, B, ResponseBody> Operation for Exchanges<S, B>
+where
+    S: Service<Request<B>, Response = Response<ResponseBody>>,
+    S::Error: Into<BoxError>,
+{
+    type Value = S::Response;
+    type Error = BoxError;
+    type Future = ErrInto<S::Future, BoxError>;
+
+    fn engine(&self) -> &Engine {
+        &self.settings.engine
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.service.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn start(&mut self, attempt: u32) -> Self::Future {
+        let mut head = self.head.clone();
+        if is_grpc(&head.headers) {
+            let now = self.engine().hooks.clock.now();
+            let time_left = self.grpc_deadline.map(|deadline| deadline - now);
+            grpc::mark_retry(&mut head.headers, attempt - 1, time_left);
+        }
+        let body = self.next_body.take().expect("claimed before the sleep");
+        self.service.call(Request::from_parts(head, body)).err_into()
+    }
+
+    fn judge(&self, result: &Result<S::Response, BoxError>) -> Finding {
+        let rule = &self.settings.rule;
+        match result {
+            Ok(response) => rule.judge_response(&self.head, response, &self.engine().hooks.clock),
+            Err(error) => rule.judge_error(&self.head, error),
+        }
+    }
+
+    fn has_copy(&self) -> bool {
+        self.replay.can_repeat()
+    }
+
+    fn claim_copy(&mut self) -> bool {
+        self.next_body = self.replay.next_body();
+        self.next_body.is_some()
+    }
+}
+
+impl<S, B, ResponseBody> Future for RetryFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<ResponseBody>>,
+    S::Error: Into<BoxError>,
+{
+    type Output = Result<S::Response, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let ended = ready!(self.project().driver.poll(cx));
+        let mut response = ended.result?;
+        response.extensions_mut().insert(Attempts { count: ended.attempts, stop_reason: ended.reason });
+        Poll::Ready(Ok(response))
+    }
+}
+
+opaque_debug!(RetryFuture<S, B> where S: Service<Request<B>>);

@@ -1,0 +1,133 @@
+//! How long a server asked us to stay away, in the forms that servers really write.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use http::HeaderMap;
+use http::header::{DATE, RETRY_AFTER};
+use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
+
+use super::http_date;
+use crate::time::Clock;
+use crate::util::duration_text;
+
+/// A reset above this (31 years) is a Unix time, and above a thousand times this one in ms.
+const LONGEST_RELATIVE_RESET: Duration = Duration::from_secs(1_000_000_000);
+
+const REMAINING_AND_RESET: [(&str, &str); 5] = [
+    ("ratelimit-remaining", "ratelimit-reset"),
+    ("x-ratelimit-remaining", "x-ratelimit-reset"),
+    ("x-rate-limit-remaining", "x-rate-limit-reset"),
+    ("x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"),
+    ("x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"),
+];
+
+/// Reads the delays in one response. Where a field repeats, the longest counts.
+pub(super) struct ServerDelay<'a> {
+    headers: &'a HeaderMap,
+    clock: &'a Clock,
+}
+
+impl<'a> ServerDelay<'a> {
+    pub(super) fn new(headers: &'a HeaderMap, clock: &'a Clock) -> Self {
+        Self { headers, clock }
+    }
+
+    /// The delay of a refusal. A named one outranks what the quota fields imply.
+    pub(super) fn after_refusal(&self) -> Option<Duration> {
+        self.longest("retry-after-ms", |text| Some(seconds(text)? / 1000))
+            .or_else(|| self.longest(RETRY_AFTER.as_str(), |text| self.retry_after(text)))
+            .or_else(|| self.until_quota_returns())
+    }
+
+    /// The time until every quota that is used up has room again.
+    pub(super) fn until_quota_returns(&self) -> Option<Duration> {
+        self.longest("ratelimit", exhausted_in_structured_field).or_else(|| {
+            REMAINING_AND_RESET
+                .iter()
+                .filter(|(remaining, _)| self.lines(remaining).any(is_used_up))
+                .filter_map(|(_, reset)| self.longest(reset, |text| self.reset(text)))
+                .max()
+        })
+    }
+
+    fn retry_after(&self, text: &str) -> Option<Duration> {
+        // A proxy may have joined repeated lines with commas.
+        let joined: Option<Vec<_>> = text.split(", ").map(span).collect();
+        joined.and_then(|spans| spans.into_iter().max()).or_else(|| self.until_date(text))
+    }
+
+    fn reset(&self, text: &str) -> Option<Duration> {
+        let Some(value) = span(text) else { return self.until_date(text) };
+        if value <= LONGEST_RELATIVE_RESET {
+            return Some(value);
+        }
+        let unix_time = if value > LONGEST_RELATIVE_RESET * 1000 { value / 1000 } else { value };
+        let now = self.server_time().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Some(unix_time.saturating_sub(now))
+    }
+
+    fn until_date(&self, text: &str) -> Option<Duration> {
+        let now = self.server_time();
+        Some(http_date::parse(text, now)?.duration_since(now).unwrap_or_default())
+    }
+
+    /// The server's own clock where it shows it, since ours may differ by more than the delay.
+    fn server_time(&self) -> SystemTime {
+        let ours = self.clock.wall_time();
+        self.lines(DATE.as_str()).find_map(|text| http_date::parse(text, ours)).unwrap_or(ours)
+    }
+
+    fn longest(&self, name: &str, read: impl Fn(&str) -> Option<Duration>) -> Option<Duration> {
+        self.lines(name).filter_map(read).max()
+    }
+
+    fn lines(&self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok())
+    }
+}
+
+fn unquoted(text: &str) -> &str {
+    text.trim().trim_matches('"')
+}
+
+fn is_used_up(remaining: &str) -> bool {
+    unquoted(remaining).parse::<f64>().is_ok_and(|left| left <= 0.0)
+}
+
+/// Seconds, or a span with units such as "6m0s".
+fn span(text: &str) -> Option<Duration> {
+    seconds(text).or_else(|| duration_text::parse(unquoted(text)).ok())
+}
+
+/// Digits with an optional fraction. A number too large to hold is still a very long time.
+fn seconds(text: &str) -> Option<Duration> {
+    let text = unquoted(text);
+    let number = text.parse().ok().filter(|_| text.bytes().all(|b| b.is_ascii_digit() || b == b'.'));
+    Some(Duration::try_from_secs_f64(number?).unwrap_or(Duration::MAX))
+}
+
+/// `remaining=0, reset=5` (draft 7), `"name";r=0;t=5` (drafts 8 to 11) or `"name";a=0;w=5`.
+fn exhausted_in_structured_field(line: &str) -> Option<Duration> {
+    let line = line.to_ascii_lowercase().replace([' ', '\t'], "");
+    let wait = |remaining: Option<&BareItem>, reset: Option<&BareItem>| {
+        let reset = u64::try_from(reset?.as_integer()?).ok()?;
+        (i64::from(remaining?.as_integer()?) == 0).then(|| Duration::from_secs(reset))
+    };
+    if let Ok(policies) = Parser::new(&line).parse::<List>() {
+        let waits = policies.iter().filter_map(item).filter_map(|policy| {
+            let get = |name| policy.params.get(name);
+            wait(get("r"), get("t")).or_else(|| wait(get("a"), get("w")))
+        });
+        return waits.max();
+    }
+    let fields = Parser::new(&line).parse::<Dictionary>().ok()?;
+    let get = |name| Some(&item(fields.get(name)?)?.bare_item);
+    wait(get("remaining"), get("reset"))
+}
+
+fn item(entry: &ListEntry) -> Option<&sfv::Item> {
+    match entry {
+        ListEntry::Item(item) => Some(item),
+        ListEntry::InnerList(_) => None,
+    }
+}
