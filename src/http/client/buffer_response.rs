@@ -63,7 +63,11 @@ where
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        BufferResponseFuture { call: self.inner.call(request), reading: None, max_bytes: self.max_bytes }
+        BufferResponseFuture {
+            call: self.inner.call(request),
+            reading: None,
+            max_bytes: self.max_bytes,
+        }
     }
 }
 
@@ -95,9 +99,12 @@ where
                 (head, ReadBody::new(body, *this.max_bytes))
             }
         };
-        let is_refusal = matches!(head.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        let is_refusal =
+            matches!(head.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
         match Pin::new(&mut body).poll(cx) {
-            Poll::Ready(Buffering::Failed { error, .. }) if !is_refusal => Poll::Ready(Err(error.into())),
+            Poll::Ready(Buffering::Failed { error, .. }) if !is_refusal => {
+                Poll::Ready(Err(error.into()))
+            }
             Poll::Ready(read) => Poll::Ready(Ok(Response::from_parts(head, read.into_body()))),
             Poll::Pending => {
                 *this.reading = Some((head, body));

@@ -18,7 +18,8 @@ pub(super) fn parse(text: &str, now: SystemTime) -> Option<SystemTime> {
 
 fn http_to_rfc_3339(text: &str, now: SystemTime) -> Option<String> {
     let words: Vec<_> = text.split([' ', '\t', ',', '-']).filter(|word| !word.is_empty()).collect();
-    let ([_, day, month, year, time, "GMT" | "UTC" | "+0000"] | [_, month, day, time, year]) = words[..]
+    let ([_, day, month, year, time, "GMT" | "UTC" | "+0000"] | [_, month, day, time, year]) =
+        words[..]
     else {
         return None;
     };
@@ -26,7 +27,8 @@ fn http_to_rfc_3339(text: &str, now: SystemTime) -> Option<String> {
     let year = match (year.len(), u64::from(year.parse::<u16>().ok()?)) {
         // The latest year with these digits that is at most 50 years ahead.
         (2, digits) => {
-            let latest = 1970 + now.duration_since(UNIX_EPOCH).ok()?.as_secs() / SECONDS_PER_YEAR + 50;
+            let latest =
+                1970 + now.duration_since(UNIX_EPOCH).ok()?.as_secs() / SECONDS_PER_YEAR + 50;
             latest - (latest - digits) % 100
         }
         (_, year) => year,

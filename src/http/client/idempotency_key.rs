@@ -84,9 +84,11 @@ impl IdempotencyKeyBuilder {
     }
 
     fn new_key(&self) -> HeaderValue {
-        let uuid = uuid::Builder::from_random_bytes(self.clock.random_u128().to_le_bytes()).into_uuid();
+        let uuid =
+            uuid::Builder::from_random_bytes(self.clock.random_u128().to_le_bytes()).into_uuid();
         let quote = if self.quoted { "\"" } else { "" };
-        let mut key = HeaderValue::try_from(format!("{quote}{uuid}{quote}")).expect("a UUID is ASCII");
+        let mut key =
+            HeaderValue::try_from(format!("{quote}{uuid}{quote}")).expect("a UUID is ASCII");
         key.set_sensitive(true);
         key
     }

@@ -58,10 +58,12 @@ use http::{HeaderMap, HeaderName};
 pub use buffer_response::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
 pub use idempotency_key::{IdempotencyKey, IdempotencyKeyBuilder, IdempotencyKeyLayer};
 #[cfg(feature = "reqwest-0_13")]
-pub use reqwest_adapter::{Reqwest, ReqwestFuture, ReqwestLayer, ReqwestTransport, ReqwestTransportFuture};
+pub use reqwest_adapter::{
+    Reqwest, ReqwestFuture, ReqwestLayer, ReqwestTransport, ReqwestTransportFuture,
+};
 pub use retry::{
-    Attempts, Failure, Outcome, RecordedBody, Replay, RequestBody, Retry, RetryBuilder, RetryFuture,
-    RetryLayer, SafeToRepeat,
+    Attempts, Failure, Outcome, RecordedBody, Replay, RequestBody, Retry, RetryBuilder,
+    RetryFuture, RetryLayer, SafeToRepeat,
 };
 
 /// The request's idempotency key without its quotes. A blank one deduplicates nothing.

@@ -81,7 +81,9 @@ where
     fn call(&mut self, request: reqwest::Request) -> Self::Future {
         let url = Some(request.url().clone());
         match request.try_into() {
-            Ok(request) => ReqwestFuture { call: Some(self.inner.call(request)), refusal: None, url },
+            Ok(request) => {
+                ReqwestFuture { call: Some(self.inner.call(request)), refusal: None, url }
+            }
             Err(error) => ReqwestFuture { call: None, refusal: Some(error), url },
         }
     }
@@ -146,7 +148,10 @@ impl ReqwestTransport {
     ///
     /// That of `ClientBuilder::build`.
     pub fn without_redirects(client: ClientBuilder) -> reqwest::Result<Self> {
-        Ok(Self { client: client.redirect(redirect::Policy::none()).build()?, follows_redirects: false })
+        Ok(Self {
+            client: client.redirect(redirect::Policy::none()).build()?,
+            follows_redirects: false,
+        })
     }
 
     /// The client, for building requests.

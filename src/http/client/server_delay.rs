@@ -102,7 +102,8 @@ fn span(text: &str) -> Option<Duration> {
 /// Digits with an optional fraction. A number too large to hold is still a very long time.
 fn seconds(text: &str) -> Option<Duration> {
     let text = unquoted(text);
-    let number = text.parse().ok().filter(|_| text.bytes().all(|b| b.is_ascii_digit() || b == b'.'));
+    let number =
+        text.parse().ok().filter(|_| text.bytes().all(|b| b.is_ascii_digit() || b == b'.'));
     Some(Duration::try_from_secs_f64(number?).unwrap_or(Duration::MAX))
 }
 

@@ -65,8 +65,10 @@ fn is_permanent(cause: &(dyn Error + 'static)) -> bool {
     cause.downcast_ref::<io::Error>().is_some_and(|error| {
         use io::ErrorKind::*;
         // rustls reports a bad certificate as invalid data.
-        matches!(error.kind(), InvalidData | InvalidInput | NotFound | PermissionDenied | Unsupported)
-            || is_no_such_host(error)
+        matches!(
+            error.kind(),
+            InvalidData | InvalidInput | NotFound | PermissionDenied | Unsupported
+        ) || is_no_such_host(error)
     })
 }
 
@@ -108,7 +110,9 @@ fn is_connect(cause: &(dyn Error + 'static)) -> bool {
 fn is_refused_stream(cause: &(dyn Error + 'static)) -> bool {
     #[cfg(any(feature = "hyper-util-0_1", feature = "tonic-0_14"))]
     if let Some(error) = cause.downcast_ref::<h2::Error>() {
-        return error.is_reset() && error.is_remote() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
+        return error.is_reset()
+            && error.is_remote()
+            && error.reason() == Some(h2::Reason::REFUSED_STREAM);
     }
     let _ = cause;
     false

@@ -73,7 +73,8 @@ where
         let body = replay.first_body(settings.max_request_body);
         let attempt = ready.call(Request::from_parts(head.clone(), body)).err_into();
         let service = ready.clone();
-        let exchanges = Exchanges { service, head, replay, next_body: None, grpc_deadline, settings };
+        let exchanges =
+            Exchanges { service, head, replay, next_body: None, grpc_deadline, settings };
         let driver = Driver::started(exchanges, attempt);
         Self { driver: driver.ending_by(grpc_deadline.unwrap_or(Instant::NEVER)) }
     }
@@ -135,7 +136,9 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let ended = ready!(self.project().driver.poll(cx));
         let mut response = ended.result?;
-        response.extensions_mut().insert(Attempts { count: ended.attempts, stop_reason: ended.reason });
+        response
+            .extensions_mut()
+            .insert(Attempts { count: ended.attempts, stop_reason: ended.reason });
         Poll::Ready(Ok(response))
     }
 }

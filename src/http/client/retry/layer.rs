@@ -46,7 +46,9 @@ impl RetryLayer {
     /// Like [`new`](Self::new), with more settings.
     pub fn builder(policy: RetryPolicy) -> RetryBuilder {
         let (engine, rule) = (Engine::new(policy), Rule::new());
-        RetryBuilder { settings: Settings { engine, rule, max_request_body: DEFAULT_MAX_REQUEST_BODY } }
+        RetryBuilder {
+            settings: Settings { engine, rule, max_request_body: DEFAULT_MAX_REQUEST_BODY },
+        }
     }
 }
 

@@ -46,9 +46,13 @@ enum Stream<E> {
 impl<E> Recording<E> {
     pub(super) fn new(body: impl Body<Data = Bytes, Error = E> + Send + 'static) -> Self {
         let size = body.size_hint();
-        let stream =
-            if body.is_end_stream() { Stream::Ended } else { Stream::Open(UnsyncBoxBody::new(body)) };
-        let tape = Tape { stream, frames: VecDeque::new(), room: None, latest_reader: 0, waker: None };
+        let stream = if body.is_end_stream() {
+            Stream::Ended
+        } else {
+            Stream::Open(UnsyncBoxBody::new(body))
+        };
+        let tape =
+            Tape { stream, frames: VecDeque::new(), room: None, latest_reader: 0, waker: None };
         Self { tape: Arc::new(Mutex::new(tape)), size }
     }
 
@@ -115,7 +119,8 @@ impl<E: 'static> Body for RecordedBody<E> {
                 return cut_off();
             }
             if tape.room.is_none() {
-                _spent = tape.frames.drain(..std::mem::take(&mut this.next_frame)).collect::<Vec<_>>();
+                _spent =
+                    tape.frames.drain(..std::mem::take(&mut this.next_frame)).collect::<Vec<_>>();
             }
             if let Some(frame) = tape.frames.get(this.next_frame).and_then(copy_frame) {
                 this.next_frame += 1;
@@ -127,7 +132,9 @@ impl<E: 'static> Body for RecordedBody<E> {
                 Stream::Lent => return Poll::Pending,
                 Stream::Ended => return Poll::Ready(None),
                 Stream::Failed(error) => {
-                    return error.take().map_or_else(cut_off, |error| Poll::Ready(Some(Err(error))));
+                    return error
+                        .take()
+                        .map_or_else(cut_off, |error| Poll::Ready(Some(Err(error))));
                 }
                 open => std::mem::replace(open, Stream::Lent),
             };

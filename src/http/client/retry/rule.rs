@@ -92,7 +92,12 @@ opaque_debug!(Rule);
 
 impl Rule {
     pub(super) fn new() -> Self {
-        Self { key_header: IDEMPOTENCY_KEY, retry_if: None, safe_if: Vec::new(), classify_error: None }
+        Self {
+            key_header: IDEMPOTENCY_KEY,
+            retry_if: None,
+            safe_if: Vec::new(),
+            classify_error: None,
+        }
     }
 
     pub(super) fn judge_response<B>(
@@ -126,11 +131,12 @@ impl Rule {
                 .or_else(|| flag(headers, "stripe-should-retry"))
                 .unwrap_or_else(by_status);
 
-        let least = match self.decide(&Outcome { request, result: Ok((status, headers)), is_retryable }) {
-            Decision::Stop => return stop,
-            Decision::Retry => None,
-            Decision::RetryAfter(delay) => Some(delay),
-        };
+        let least =
+            match self.decide(&Outcome { request, result: Ok((status, headers)), is_retryable }) {
+                Decision::Stop => return stop,
+                Decision::Retry => None,
+                Decision::RetryAfter(delay) => Some(delay),
+            };
         if !self.is_safe(request) {
             return Finding::Stop(StopReason::UnsafeToRepeat);
         }
