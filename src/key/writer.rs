@@ -3,6 +3,9 @@
 //! A field is its length (unsigned LEB128) and its bytes. A part is a run of fields: one byte of
 //! length and the fields if they take at most 63 bytes, otherwise `0xFF` and their SHA-256.
 
+use std::hash::{BuildHasher, Hasher};
+
+use ahash::{AHasher, RandomState};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
@@ -27,18 +30,23 @@ pub struct KeyWriter {
     part_start: usize,
     /// Set once the current part is too long to hold.
     digest: Option<Sha256>,
+    /// Set when the fields are only hashed, for a table in this process, and never encoded.
+    hashers: Option<[AHasher; 2]>,
 }
 
 impl KeyWriter {
     #[inline]
     pub(super) fn new() -> Self {
-        Self { bytes: Bytes::new(), part_start: 0, digest: None }
+        Self { bytes: Bytes::new(), part_start: 0, digest: None, hashers: None }
     }
 
     /// Adds one field. Its length is recorded, so neighbouring fields never run together.
     #[inline]
     pub fn field(&mut self, bytes: &[u8]) {
-        if self.digest.is_none()
+        if let Some([first, second]) = &mut self.hashers {
+            first.write(bytes);
+            second.write(bytes);
+        } else if self.digest.is_none()
             && self.bytes.len() - self.part_start + bytes.len() < MAX_PLAIN_PART
         {
             self.bytes.push(bytes.len() as u8);
@@ -85,6 +93,15 @@ impl KeyWriter {
     #[inline]
     pub(super) fn into_bytes(self) -> Bytes {
         self.bytes
+    }
+
+    /// Two independent hashes of the fields of `value`. They are no part of the stored format.
+    #[inline]
+    pub(crate) fn hashes_of(value: &impl ToKey, seeds: &[RandomState; 2]) -> [u64; 2] {
+        let hashers = Some([seeds[0].build_hasher(), seeds[1].build_hasher()]);
+        let mut out = Self { hashers, ..Self::new() };
+        value.write_key(&mut out);
+        out.hashers.as_ref().map_or([0; 2], |[first, second]| [first.finish(), second.finish()])
     }
 
     pub(super) fn digest_of(value: &(impl ToKey + ?Sized)) -> [u8; 32] {

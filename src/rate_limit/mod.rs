@@ -1,7 +1,83 @@
 //! Token buckets, and the layers that refuse or pace calls with them.
+//!
+//! | To | Use |
+//! |---|---|
+//! | refuse requests over a quota, by key, in memory or in a shared store | [`RateLimitLayer`] |
+//! | slow your own calls down to a quota | [`PaceLayer`] |
+//! | limit something that is not a service | [`Bucket`], [`KeyedLimiter`] |
+//!
+//! A bucket starts full and refills continuously, so in any span `t` at most `burst + rate × t`
+//! tokens are granted. For "never more than N in any second", use
+//! `Quota::per_second(N).with_burst(1)`.
+//!
+//! ```
+//! use std::{convert::Infallible, time::Duration};
+//! use tower::{Layer, ServiceExt, service_fn};
+//! use tower_steady::error::RateLimitError;
+//! use tower_steady::rate_limit::{Quota, RateLimitLayer};
+//! use tower_steady::testing::MiniExecutor;
+//!
+//! struct Order {
+//!     customer: u64,
+//! }
+//!
+//! let executor = MiniExecutor::new();
+//! let layer = RateLimitLayer::builder()
+//!     .rule("customer", |order: &Order| Some(order.customer), Quota::per_minute(1))
+//!     .rule("everyone", |_| Some(()), Quota::per_second(100))
+//!     .clock(executor.clock())
+//!     .build();
+//! let orders = layer.layer(service_fn(async |_: Order| Ok::<_, Infallible>("placed")));
+//! let place = |customer| executor.block_on(orders.clone().oneshot(Order { customer }));
+//!
+//! assert!(place(1).is_ok());
+//! assert!(place(2).is_ok());
+//! let refusal = place(1).unwrap_err().downcast::<RateLimitError>().unwrap();
+//! assert_eq!(refusal.rule(), Some("customer"));
+//! assert_eq!(refusal.retry_after(), Some(Duration::from_secs(60)));
+//! ```
+//!
+//! # Readiness and cancellation
+//!
+//! [`RateLimit`] is ready when the inner service is, and decides in `call`. A request that is
+//! refused, or waits for tokens or a store, gives that readiness up and so holds no inner permit.
+//! Dropping a waiting future leaves the line and spends nothing. Tokens are not returned once the
+//! request is admitted, or once the store has been asked.
+//!
+//! # Order
+//!
+//! On a server, put [`RateLimitLayer`] outside the layers that do work. In a client, put
+//! [`PaceLayer`] inside retry, so that every attempt is paced, and outside timeout.
 
+mod bucket;
+mod fallback;
+mod future;
+mod keyed;
+mod layer;
+mod level;
+mod limiter;
+mod memory;
+mod pace;
+mod queue;
 mod quota;
+mod room;
+mod service;
 mod store;
+mod table;
 
+pub use bucket::{Acquire, Bucket, BucketBuilder};
+pub use fallback::Fallback;
+pub use future::ResponseFuture;
+pub use keyed::{KeyedLimiter, KeyedLimiterBuilder};
+pub use layer::{RateLimitBuilder, RateLimitLayer};
+#[cfg(feature = "http")]
+pub(crate) use limiter::{Admission, Checks, Deciding, Limiter, LimiterSettings, limiter_setters};
+pub use memory::{MemoryStore, MemoryStoreBuilder};
+#[cfg(feature = "http")]
+pub(crate) use pace::Gate;
+pub use pace::{Pace, PaceBuilder, PaceLayer};
 pub use quota::Quota;
+pub use service::RateLimit;
 pub use store::{Check, Decision, LimitStore, Outcome};
+pub use table::WhenFull;
+pub(crate) use table::table_setters;

@@ -85,6 +85,10 @@ impl Check {
     pub fn cost(&self) -> u64 {
         self.cost
     }
+
+    pub(super) fn scaled(&self, share: f64) -> Self {
+        Self { quota: self.quota.scaled(share), ..self.clone() }
+    }
 }
 
 /// A store's answer: an [`Outcome`] for each [`Check`], in order. Make one with `collect`.

@@ -16,11 +16,11 @@ pub(crate) struct Sharded<T> {
 struct Shard<T>(Mutex<T>);
 
 impl<T> Sharded<T> {
-    /// `count` is rounded up to a power of two. The hasher's keys are drawn from `clock`.
+    /// `count` is at least 1. The hasher's keys are drawn from `clock`.
     pub(crate) fn new(count: usize, clock: &Clock, mut shard: impl FnMut() -> T) -> Self {
         let [a, b, c, d] = std::array::from_fn(|_| clock.random());
         Self {
-            shards: (0..count.next_power_of_two()).map(|_| Shard(Mutex::new(shard()))).collect(),
+            shards: (0..count).map(|_| Shard(Mutex::new(shard()))).collect(),
             hasher: ahash::RandomState::with_seeds(a, b, c, d),
         }
     }
@@ -33,7 +33,7 @@ impl<T> Sharded<T> {
     /// hashbrown uses a hash's lowest and highest bits, so the shard comes from the middle ones.
     #[inline]
     pub(crate) fn index_of(&self, hash: u64) -> usize {
-        (hash >> 32) as usize & (self.shards.len() - 1)
+        ((u64::from((hash >> 24) as u32) * self.shards.len() as u64) >> 32) as usize
     }
 
     #[inline]

@@ -5,8 +5,11 @@ mod text;
 use std::time::Duration;
 
 use crate::error::ConfigError;
+use crate::time::saturating_nanos;
 
 const SECOND: u64 = 1_000_000_000;
+/// Keeps `burst × period` and `now × tokens` together within 128 bits.
+const MAX_PERIOD: Duration = Duration::from_secs(36_525 * 86_400);
 
 /// A rate and a burst: how fast a bucket refills, and how much it holds.
 ///
@@ -65,15 +68,17 @@ impl Quota {
     ///
     /// # Errors
     ///
-    /// If either is zero, or the period is over 584 years.
+    /// If either is zero, or the period is over 100 years.
     pub fn new(tokens: u64, period: Duration) -> Result<Self, ConfigError> {
-        let problem = match u64::try_from(period.as_nanos()) {
-            _ if tokens == 0 => "it needs at least 1 token",
-            Ok(0) => "the period must be longer than zero",
-            Err(_) => "the period must be at most 584 years",
-            Ok(period_nanos) => {
-                return Ok(Self { rate: Rate { tokens, period_nanos }, burst: tokens });
-            }
+        let problem = if tokens == 0 {
+            "it needs at least 1 token"
+        } else if period.is_zero() {
+            "the period must be longer than zero"
+        } else if period > MAX_PERIOD {
+            "the period must be at most 100 years"
+        } else {
+            let rate = Rate { tokens, period_nanos: saturating_nanos(period) };
+            return Ok(Self { rate, burst: tokens });
         };
         Err(ConfigError::new("quota", problem))
     }

@@ -54,7 +54,9 @@ fn parse_rate(text: &str) -> Result<Quota, String> {
         return Err("the period must be longer than zero".into());
     }
     let quota = Quota::new(tokens, period.saturating_mul(periods));
-    Ok(quota.map_err(|_| "the period is too long")?.with_burst(tokens.div_ceil(periods.into())))
+    Ok(quota
+        .map_err(|_| "the period must be at most 100 years")?
+        .with_burst(tokens.div_ceil(periods.into())))
 }
 
 /// What follows the optional noun and the separator.

@@ -1,0 +1,238 @@
+//! The one state machine under the generic and the HTTP rate limit layers.
+
+mod lines;
+mod refusals;
+mod remote;
+mod settings;
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use hashbrown::HashTable;
+use lines::{KeyQueue, Lines};
+use remote::{Remote, StoreCall};
+pub(crate) use settings::{LimiterSettings, limiter_setters};
+use smallvec::SmallVec;
+
+use super::level::Level;
+use super::queue::{Arrival, Wait, WaitLimits};
+use super::table::{Evictions, Table};
+use super::{Check, Outcome, Quota};
+use crate::error::{ConfigError, RateLimitError};
+use crate::event::RateLimitEvent;
+use crate::key::{Key, ToKey};
+use crate::util::{Hooks, Sharded};
+
+/// The checks of one request: one for each rule that applies to it.
+pub(crate) type Checks = SmallVec<[Check; 4]>;
+
+type Verdict = Result<(), RateLimitError>;
+
+pub(crate) enum Admission {
+    Decided(Verdict),
+    /// The request waits for tokens or for the store. Its checks have moved in here.
+    Pending(Box<Deciding>),
+}
+
+pub(crate) struct Limiter {
+    settings: LimiterSettings,
+    /// The buckets; or with a store, those of the fallback.
+    table: Table,
+    remote: Option<Remote>,
+    lines: Lines,
+    wait_limits: WaitLimits,
+}
+
+impl Limiter {
+    pub(crate) fn new(mut settings: LimiterSettings) -> Result<Arc<Self>, ConfigError> {
+        settings.validate()?;
+        if settings.report_only {
+            settings.max_wait = Duration::ZERO;
+        }
+        let clock = &settings.hooks.clock;
+        Ok(Arc::new(Self {
+            table: Table::new(settings.table, clock),
+            remote: settings.store.clone().map(|store| Remote::new(store, clock)),
+            lines: Sharded::new(16, clock, HashTable::new),
+            wait_limits: WaitLimits::new(settings.max_wait, settings.max_waiters),
+            settings,
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn hooks(&self) -> &Hooks {
+        &self.settings.hooks
+    }
+
+    #[inline]
+    pub(crate) fn rule_name(&self, rule: usize) -> &str {
+        &self.settings.rules[rule]
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, rule: usize, key: impl ToKey, quota: Quota, cost: u64) -> Check {
+        let mut check = Check::new(Key::scoped(self.rule_name(rule), key), quota, cost);
+        check.rule = rule;
+        check
+    }
+
+    pub(crate) fn admit(self: &Arc<Self>, checks: &mut Checks) -> Admission {
+        let step = match (&self.remote, &mut checks[..]) {
+            (_, []) => Err(Ok(())),
+            (Some(remote), checks) => match self.ask(remote, checks) {
+                Ok(mut call) if call.answer.is_ready() => {
+                    match call.answer.poll_answer(&mut Context::from_waker(Waker::noop())) {
+                        Poll::Ready(answer) => Err(self.conclude(answer, call.is_probe, checks)),
+                        Poll::Pending => Ok(Step::Store(call)),
+                    }
+                }
+                asked => asked.map(Step::Store),
+            },
+            (None, [check]) if !self.settings.max_wait.is_zero() => self.join_line(check),
+            (None, checks) => {
+                return Admission::Decided(self.enforce(self.decide_in_memory(checks)));
+            }
+        };
+        match step {
+            Err(verdict) => Admission::Decided(self.enforce(verdict)),
+            Ok(step) => {
+                let (limiter, checks) = (self.clone(), std::mem::take(checks));
+                Admission::Pending(Box::new(Deciding { limiter, checks, step }))
+            }
+        }
+    }
+
+    /// Buckets in memory, and refusals remembered from the store.
+    pub(crate) fn key_count(&self) -> usize {
+        self.table.len() + self.remote.as_ref().map_or(0, |remote| remote.refusals.len())
+    }
+
+    pub(crate) fn waiter_count(&self) -> usize {
+        self.wait_limits.waiters.taken()
+    }
+
+    pub(crate) fn sweep(&self) {
+        let now = self.hooks().clock.now();
+        self.table.sweep(now);
+        self.remote.iter().for_each(|remote| remote.refusals.sweep(now));
+    }
+
+    #[inline]
+    fn decide_in_memory(&self, checks: &mut [Check]) -> Verdict {
+        let (table, now) = (&self.table, self.hooks().clock.now());
+        let mut evictions = Evictions::default();
+        let verdict = if let [check] = checks {
+            let id = table.id_of(check.key());
+            let found = table.take(id, check.quota(), check.cost(), now, &mut evictions);
+            found.map(|level| self.judge(checks, &[level]))
+        } else {
+            table.take_all(checks, now, &mut evictions).map(|levels| self.judge(checks, &levels))
+        };
+        evictions.report(self.hooks());
+        verdict?
+    }
+
+    #[inline]
+    fn judge(&self, checks: &mut [Check], levels: &[Level]) -> Verdict {
+        let mut worst = None;
+        for (check, level) in checks.iter().zip(levels) {
+            if let Err(refusal) = level.verdict(check.cost()) {
+                self.keep_worst(&mut worst, refusal, check);
+            }
+        }
+        if self.settings.wants_outcomes {
+            for (check, level) in checks.iter_mut().zip(levels) {
+                check.outcome = Some(level.outcome(check.cost(), worst.is_none()));
+            }
+        }
+        worst.map_or(Ok(()), Err)
+    }
+
+    /// Of several refusals, the one with the longest wait tells the caller when all rules fit.
+    #[inline]
+    fn keep_worst(&self, worst: &mut Option<RateLimitError>, refusal: RateLimitError, by: &Check) {
+        let wait = |error: &RateLimitError| error.retry_after().unwrap_or(Duration::MAX);
+        if worst.as_ref().is_none_or(|worst| wait(&refusal) > wait(worst)) {
+            *worst = Some(refusal.in_rule(self.settings.rules[by.rule].clone()));
+        }
+    }
+
+    fn join_line(self: &Arc<Self>, check: &mut Check) -> Result<Step, Verdict> {
+        let (id, quota) = (self.table.id_of(check.key()), check.quota());
+        match Wait::join(&KeyQueue { limiter: self.clone(), id, quota }, quota, check.cost()) {
+            Arrival::Answered(answer) => Err(self.after_line(answer.map(drop), check)),
+            Arrival::Waiting(wait) => Ok(Step::Line(wait)),
+        }
+    }
+
+    fn after_line(&self, verdict: Verdict, check: &mut Check) -> Verdict {
+        if self.settings.wants_outcomes {
+            let id = self.table.id_of(check.key());
+            let left =
+                self.table.level(id, check.quota(), self.hooks().clock.now()).outcome(0, false);
+            // Whatever is in the bucket of a refused caller is spoken for by those in line.
+            check.outcome = Some(match verdict.as_ref().map_err(RateLimitError::retry_after) {
+                Ok(()) => left,
+                Err(Some(wait)) => Outcome::exhausted(0, wait, wait),
+                Err(None) => Outcome::never_fits(left.remaining(), left.more_in()),
+            });
+        }
+        verdict.map_err(|refusal| refusal.in_rule(self.settings.rules[check.rule].clone()))
+    }
+
+    #[inline]
+    fn enforce(&self, verdict: Verdict) -> Verdict {
+        if let Err(error) = &verdict {
+            if self.settings.report_only {
+                self.hooks().emit(|| RateLimitEvent::WouldRefuse { error });
+                return Ok(());
+            }
+            self.hooks().emit(|| RateLimitEvent::Refused { error });
+        }
+        verdict
+    }
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.settings.fmt(f)
+    }
+}
+
+/// A verdict that is still to come. Dropping it leaves the line or abandons the store call.
+pub(crate) struct Deciding {
+    limiter: Arc<Limiter>,
+    checks: Checks,
+    step: Step,
+}
+
+enum Step {
+    Line(Wait<KeyQueue>),
+    Store(StoreCall),
+}
+
+impl Deciding {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Verdict> {
+        let Self { limiter, checks, step } = self;
+        let verdict = match step {
+            Step::Line(wait) => {
+                let answer = ready!(wait.poll(cx));
+                if answer.is_ok() {
+                    limiter.hooks().emit(|| RateLimitEvent::Waited { duration: wait.waited() });
+                }
+                limiter.after_line(answer.map(drop), &mut checks[0])
+            }
+            Step::Store(call) => {
+                limiter.conclude(ready!(call.answer.poll_answer(cx)), call.is_probe, checks)
+            }
+        };
+        Poll::Ready(limiter.enforce(verdict))
+    }
+
+    #[cfg_attr(not(feature = "http"), expect(dead_code))]
+    pub(crate) fn checks(&self) -> &Checks {
+        &self.checks
+    }
+}

@@ -1,0 +1,191 @@
+use std::task::Waker;
+use std::time::Duration;
+
+use super::Turn;
+use crate::error::{RateLimitError, RateLimitErrorKind};
+use crate::rate_limit::Quota;
+use crate::rate_limit::level::Grant;
+use crate::rate_limit::room::Room;
+use crate::time::Instant;
+use crate::util::{Ticket, WaitList};
+
+/// How late a real timer usually fires.
+const TIMER_LATENESS: Duration = Duration::from_millis(2);
+
+/// The waiters of one bucket.
+#[derive(Debug)]
+pub(in crate::rate_limit) struct Line {
+    waiters: WaitList<Waiter>,
+    /// That of the latest arrival.
+    quota: Quota,
+    /// The cost of those in line.
+    queued: u128,
+    /// The cost of all who ever joined.
+    joined: u128,
+    /// Those in line, and those who were answered and have not yet looked.
+    tickets: usize,
+    latest: Instant,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    cost: u64,
+    /// `Line::joined` as this waiter found it.
+    position: u128,
+    /// When it will look again by itself.
+    alarm: Instant,
+    waker: Option<Waker>,
+    answer: Option<Answer>,
+}
+
+pub(super) type Answer = Result<Grant, RateLimitError>;
+
+pub(super) enum Place {
+    Answered(Answer),
+    InLine(Ticket),
+}
+
+impl Line {
+    pub(in crate::rate_limit) fn new(quota: Quota) -> Self {
+        let latest = Instant::from_nanos(0);
+        Self { waiters: WaitList::default(), quota, queued: 0, joined: 0, tickets: 0, latest }
+    }
+
+    /// The clock is read before the lock is taken, so readings can arrive out of order.
+    pub(in crate::rate_limit) fn advance_to(&mut self, now: Instant) -> Instant {
+        self.latest = self.latest.max(now);
+        self.latest
+    }
+
+    pub(in crate::rate_limit) fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+
+    pub(in crate::rate_limit) fn has_tickets(&self) -> bool {
+        self.tickets > 0
+    }
+
+    /// Refuses a caller who will not wait, if it would pass others who do.
+    pub(in crate::rate_limit) fn guard(
+        &mut self,
+        cost: u64,
+        turn: &mut Turn<'_>,
+    ) -> Result<(), RateLimitError> {
+        self.serve(turn);
+        if !self.has_waiters() || cost == 0 || cost > self.quota.burst() {
+            return Ok(());
+        }
+        Err(self.exhausted(cost, turn))
+    }
+
+    pub(in crate::rate_limit) fn give_back(&mut self, grant: Grant, turn: &mut Turn<'_>) {
+        turn.tokens.give_back(grant, turn.now);
+        self.serve(turn);
+    }
+
+    pub(super) fn arrive(
+        &mut self,
+        (quota, cost): (Quota, u64),
+        deadline: Instant,
+        room: &Room,
+        turn: &mut Turn<'_>,
+    ) -> Place {
+        self.quota = quota;
+        let taken = self.guard(cost, turn).and_then(|()| turn.tokens.take(quota, cost, turn.now));
+        let refusal = match taken {
+            Ok(()) => return Place::Answered(Ok(self.grant(cost, turn))),
+            Err(refusal) => refusal,
+        };
+        let wait = refusal.retry_after().unwrap_or_default();
+        if refusal.kind() != RateLimitErrorKind::Exhausted || turn.now + wait > deadline {
+            return Place::Answered(Err(refusal));
+        }
+        if !room.try_take(1) {
+            let crowded = RateLimitError::new(RateLimitErrorKind::TooManyWaiters, wait);
+            return Place::Answered(Err(crowded));
+        }
+        let (position, alarm) = (self.joined, Instant::NEVER);
+        self.joined += u128::from(cost);
+        self.queued += u128::from(cost);
+        self.tickets += 1;
+        let waiter = Waiter { cost, position, alarm, waker: None, answer: None };
+        Place::InLine(self.waiters.push_back(waiter))
+    }
+
+    /// Takes a waiter's waker out, so that it does not wake itself and is dropped unlocked.
+    pub(super) fn take_waker(&mut self, ticket: &Ticket) -> Option<Waker> {
+        self.waiters.get_mut(ticket).waker.take()
+    }
+
+    /// Grants what is due. Returns whether `ticket` is still in line.
+    pub(super) fn must_wait(&mut self, ticket: &Ticket, turn: &mut Turn<'_>) -> bool {
+        self.serve(turn);
+        self.waiters.is_in_line(ticket)
+    }
+
+    /// Registers a waiter who is in line, and says when it should look again.
+    pub(super) fn park(&mut self, ticket: &Ticket, waker: Waker, turn: &mut Turn<'_>) -> Instant {
+        let front = self.waiters.front_mut().map_or(0, |front| front.position);
+        let (others, quota) = (self.waiters.len() - 1, self.quota);
+        let waiter = self.waiters.get_mut(ticket);
+        let cost = u128::from(waiter.cost);
+        // Too high when some have left from between; reaching the front then moves the alarm.
+        let ahead = (waiter.position - front).min(self.queued - cost);
+        let due = turn.now + turn.tokens.level(quota, turn.now).time_until(ahead + cost);
+        // A bucket this small fills while a timer is late, so the line loses time at each turn.
+        // Allowing for that spares those far back from waking early again and again.
+        let spare = quota.rate.units_in(quota.burst().saturating_sub(waiter.cost));
+        let late_turns = match quota.rate.time_to_refill(spare) < TIMER_LATENESS {
+            true => (ahead / cost).min(others as u128).saturating_sub(1),
+            false => 0,
+        };
+        waiter.alarm = due + TIMER_LATENESS * late_turns as u32;
+        waiter.waker = Some(waker);
+        waiter.alarm
+    }
+
+    /// Removes a waiter whose waker was taken. One who was still in line is refused.
+    pub(super) fn leave(&mut self, ticket: Ticket, room: &Room, turn: &mut Turn<'_>) -> Answer {
+        let Waiter { cost, answer, .. } = self.waiters.remove(ticket);
+        self.tickets -= 1;
+        room.free(1);
+        answer.unwrap_or_else(|| {
+            self.queued -= u128::from(cost);
+            self.serve(turn);
+            Err(self.exhausted(cost, turn))
+        })
+    }
+
+    /// Answers waiters from the front until one must wait, and sees that it wakes in time.
+    fn serve(&mut self, turn: &mut Turn<'_>) {
+        while let Some(front) = self.waiters.front_mut() {
+            let cost = front.cost;
+            let taken = turn.tokens.take(self.quota, cost, turn.now);
+            if let Err(refusal) = &taken
+                && refusal.kind() == RateLimitErrorKind::Exhausted
+            {
+                if front.alarm > turn.now + refusal.retry_after().unwrap_or_default() {
+                    turn.wakers.extend(front.waker.take());
+                }
+                return;
+            }
+            let answer = taken.map(|()| self.grant(cost, turn));
+            self.queued -= u128::from(cost);
+            if let Some(served) = self.waiters.unlink_front() {
+                served.answer = Some(answer);
+                turn.wakers.extend(served.waker.take());
+            }
+        }
+    }
+
+    fn grant(&self, cost: u64, turn: &Turn<'_>) -> Grant {
+        Grant { at: turn.now, cost, rate: self.quota.rate }
+    }
+
+    /// The refusal of a caller who would join the back of the line.
+    fn exhausted(&self, cost: u64, turn: &mut Turn<'_>) -> RateLimitError {
+        let level = turn.tokens.level(self.quota, turn.now);
+        let wait = level.time_until(self.queued + u128::from(cost));
+        RateLimitError::new(RateLimitErrorKind::Exhausted, wait)
+    }
+}
