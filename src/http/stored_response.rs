@@ -1,1 +1,190 @@
 //! A response as the idempotency layers keep it.
+
+use std::fmt;
+
+use bytes::{Buf, BufMut, Bytes};
+use http::header::{DATE, SET_COOKIE};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri, response};
+use http_body::Body as HttpBody;
+use tower::BoxError;
+
+use super::header::{IDEMPOTENT_REPLAYED, remove_hop_by_hop, remove_rate_limit_fields};
+use super::{Body, Buffered};
+use crate::idempotency::{Fingerprint, StoredValue};
+
+const VERSION: u8 = 1;
+
+/// The status, headers, body and trailers of a response, as a store keeps them.
+///
+/// Left out are the fields that belong to one connection, one moment or one caller's session:
+/// hop-by-hop fields, `Date`, `Set-Cookie` and rate limit fields. Clones share one allocation, and
+/// `Debug` shows only the status.
+///
+/// # Stored format
+///
+/// Numbers are unsigned and big-endian. A *text* is a length of 8 bytes and that many bytes.
+///
+/// | Part | Bytes |
+/// |---|---|
+/// | version | 1 byte: `1` |
+/// | status | 2 bytes |
+/// | headers | a count of 4 bytes, then for each line its lower-case name and its value as texts |
+/// | body | a text |
+/// | trailers | as the headers; absent if the response had none |
+#[derive(Clone, PartialEq, Eq)]
+pub struct StoredResponse {
+    /// Always well formed. In this form a kept response pins no connection's buffer, and takes
+    /// the memory that its length says.
+    encoded: Bytes,
+}
+
+/// The parts of an encoded response, as slices of it.
+struct Decoded {
+    status: StatusCode,
+    headers: HeaderMap,
+    body: Buffered,
+}
+
+impl StoredResponse {
+    pub(crate) fn new(head: &response::Parts, body: &Buffered) -> Self {
+        let mut headers = head.headers.clone();
+        remove_hop_by_hop(&mut headers);
+        remove_rate_limit_fields(&mut headers);
+        headers.remove(DATE);
+        headers.remove(SET_COOKIE);
+        let trailers = body.trailers.as_deref();
+
+        let length = 3
+            + fields_length(&headers)
+            + text_length(&body.data)
+            + trailers.map_or(0, fields_length);
+        let mut out = Vec::with_capacity(length);
+        out.put_u8(VERSION);
+        out.put_u16(head.status.as_u16());
+        put_fields(&mut out, &headers);
+        put_text(&mut out, &body.data);
+        if let Some(trailers) = trailers {
+            put_fields(&mut out, trailers);
+        }
+        Self { encoded: out.into() }
+    }
+
+    /// The status.
+    #[must_use]
+    pub fn status(&self) -> StatusCode {
+        self.decoded().status
+    }
+
+    /// The status, headers and body, for an operator to look at.
+    #[must_use]
+    pub fn to_response(&self) -> Response<Bytes> {
+        self.response().map(|body| body.data)
+    }
+
+    /// The response that a duplicate gets.
+    pub(crate) fn replay<B: HttpBody>(&self) -> Response<Body<B>> {
+        let mut response = self.response().map(Body::buffered);
+        // This fails only if the map is at its limit, and then the response matters more.
+        let _ = response
+            .headers_mut()
+            .try_insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
+        response
+    }
+
+    pub(crate) fn heap_size(&self) -> usize {
+        self.encoded.len()
+    }
+
+    fn response(&self) -> Response<Buffered> {
+        let Decoded { status, headers, body } = self.decoded();
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
+        response
+    }
+
+    fn decoded(&self) -> Decoded {
+        decode(self.encoded.clone()).expect("the bytes were written or checked by this type")
+    }
+}
+
+impl StoredValue for StoredResponse {
+    fn to_bytes(&self) -> Result<Vec<u8>, BoxError> {
+        Ok(self.encoded.to_vec())
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self, BoxError> {
+        let encoded = Bytes::copy_from_slice(bytes);
+        decode(encoded.clone())?;
+        Ok(Self { encoded })
+    }
+}
+
+impl fmt::Debug for StoredResponse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredResponse").field("status", &self.status()).finish_non_exhaustive()
+    }
+}
+
+/// What must be the same whenever a key is. It is part of the stored format.
+///
+/// The host is left out, because a retry may reach another replica under another name.
+pub(crate) fn request_fingerprint(method: &Method, uri: &Uri, body: &[u8]) -> Fingerprint {
+    Fingerprint::new((method.as_str(), uri.path(), uri.query().unwrap_or_default(), body))
+}
+
+fn text_length(text: &[u8]) -> usize {
+    8 + text.len()
+}
+
+fn fields_length(fields: &HeaderMap) -> usize {
+    fields.iter().fold(4, |sum, (name, value)| {
+        sum + text_length(name.as_ref()) + text_length(value.as_ref())
+    })
+}
+
+fn put_text(out: &mut Vec<u8>, text: &[u8]) {
+    out.put_u64(text.len() as u64);
+    out.put_slice(text);
+}
+
+fn put_fields(out: &mut Vec<u8>, fields: &HeaderMap) {
+    out.put_u32(fields.len() as u32);
+    for (name, value) in fields {
+        put_text(out, name.as_ref());
+        put_text(out, value.as_ref());
+    }
+}
+
+fn decode(mut bytes: Bytes) -> Result<Decoded, BoxError> {
+    let version = bytes.try_get_u8()?;
+    if version != VERSION {
+        return Err(format!("the response has format {version}, not {VERSION}").into());
+    }
+    let status = StatusCode::from_u16(bytes.try_get_u16()?)?;
+    let headers = take_fields(&mut bytes)?;
+    let data = take_text(&mut bytes)?;
+    let trailers = bytes.has_remaining().then(|| take_fields(&mut bytes)).transpose()?;
+    if bytes.has_remaining() {
+        return Err("the response has bytes after its end".into());
+    }
+    Ok(Decoded { status, headers, body: Buffered { data, trailers: trailers.map(Box::new) } })
+}
+
+fn take_text(bytes: &mut Bytes) -> Result<Bytes, BoxError> {
+    match usize::try_from(bytes.try_get_u64()?) {
+        Ok(length) if length <= bytes.len() => Ok(bytes.split_to(length)),
+        _ => Err("the response is cut short".into()),
+    }
+}
+
+fn take_fields(bytes: &mut Bytes) -> Result<HeaderMap, BoxError> {
+    let count = bytes.try_get_u32()?;
+    // With room for the replay marker, and no more than a corrupt count should be trusted with.
+    let mut fields = HeaderMap::with_capacity(count.min(64) as usize + 1);
+    for _ in 0..count {
+        let name = HeaderName::from_lowercase(&take_text(bytes)?)?;
+        fields.try_append(name, HeaderValue::from_maybe_shared(take_text(bytes)?)?)?;
+    }
+    Ok(fields)
+}

@@ -42,6 +42,15 @@ impl Verdict {
             causes(error).take_while(|cause| !cause.is::<StoreError>()).any(leaves_doubt);
         if in_doubt { Self::Unknown } else { Self::Release }
     }
+
+    /// For a layer that keeps the inner error type, and so may not ask it to be an `Error`.
+    #[cfg(feature = "http")]
+    pub(crate) fn of_any_error(error: &dyn std::any::Any) -> Self {
+        if let Some(boxed) = error.downcast_ref::<BoxError>() {
+            return Self::of_error(&**boxed);
+        }
+        error.downcast_ref::<io::Error>().map_or(Self::Release, |error| Self::of_error(error))
+    }
 }
 
 fn leaves_doubt(error: &(dyn Error + 'static)) -> bool {

@@ -21,6 +21,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Gates(Sharded<HashTable<Gate>>);
 
+#[derive(Default)]
 struct Gate {
     hash: u64,
     turn: Option<Turn>,
@@ -29,6 +30,10 @@ struct Gate {
     seats: usize,
     /// Whether every waiter looks again within [`GRACE`], so that waking one of them is enough.
     alert: bool,
+    /// The key was freed, and no waiter has been sent to claim it yet.
+    vacant: bool,
+    /// How often there has been an answer for every waiter.
+    settlements: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -37,11 +42,9 @@ struct Turn {
     until: Instant,
 }
 
-#[derive(Default)]
 struct Waiter {
     waker: Option<Waker>,
-    /// The record has changed, so ask the store at once.
-    must_ask: bool,
+    settlements_seen: u64,
 }
 
 /// One call's standing at the gate of its key.
@@ -77,7 +80,8 @@ impl Gates {
         self.with_gate(place.hash, |gate| {
             if place.ticket.is_none() && gate.seats < max {
                 gate.seats += 1;
-                place.ticket = Some(gate.line.push_back(Waiter::default()));
+                let waiter = Waiter { waker: None, settlements_seen: gate.settlements };
+                place.ticket = Some(gate.line.push_back(waiter));
                 place.present = true;
             }
         });
@@ -103,7 +107,8 @@ impl Gates {
             }
             let waiter = gate.line.get_mut(place.ticket.insert(ticket));
             std::mem::swap(&mut waiter.waker, &mut waker);
-            let must_ask = std::mem::take(&mut waiter.must_ask);
+            let seen = std::mem::replace(&mut waiter.settlements_seen, gate.settlements);
+            let must_ask = std::mem::take(&mut gate.vacant) || seen != gate.settlements;
 
             let next = match gate.turn {
                 Some(turn) if turn.holder != me && now < turn.until => turn.until,
@@ -152,14 +157,9 @@ impl Gates {
     /// A gate exists only while someone has its turn or a seat.
     fn with_gate<T>(&self, hash: u64, step: impl FnOnce(&mut Gate) -> T) -> T {
         let mut shard = self.0.lock(hash);
-        let mut entry =
-            shard.entry(hash, |gate| gate.hash == hash, |gate| gate.hash).or_insert_with(|| Gate {
-                hash,
-                turn: None,
-                line: WaitList::default(),
-                seats: 0,
-                alert: false,
-            });
+        let mut entry = shard
+            .entry(hash, |gate| gate.hash == hash, |gate| gate.hash)
+            .or_insert_with(|| Gate { hash, ..Gate::default() });
         let gate = entry.get_mut();
         let result = step(gate);
         if gate.turn.is_none() && gate.seats == 0 {
@@ -182,18 +182,14 @@ impl Gate {
     /// An empty turn needs one heir. But the heir may never be polled, and the others may be
     /// asleep for a whole lease, so the first hand-over wakes them all to shorten their sleeps.
     fn rouse(&mut self, news: News) -> Vec<Waker> {
+        self.vacant |= news == News::Freed;
+        self.settlements += u64::from(news == News::Settled);
         let count = match news {
             News::Settled => self.line.len(),
             News::Nothing if self.turn.is_some() => 0,
             _ if std::mem::replace(&mut self.alert, true) => 1,
             _ => self.line.len(),
         };
-        (0..count)
-            .filter_map(|nth| {
-                let waiter = self.line.unlink_front()?;
-                waiter.must_ask = news == News::Settled || (news == News::Freed && nth == 0);
-                waiter.waker.take()
-            })
-            .collect()
+        (0..count).filter_map(|_| self.line.unlink_front()?.waker.take()).collect()
     }
 }

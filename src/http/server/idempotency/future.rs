@@ -1,0 +1,169 @@
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderValue, Request, Response};
+use http_body::Body as HttpBody;
+use pin_project_lite::pin_project;
+use tower::Service;
+
+use super::handler::Handler;
+use super::layer::Shared;
+use crate::error::IdempotencyErrorKind;
+use crate::event::IdempotencyEvent;
+use crate::http::server::{Refusal, RefusalKind};
+use crate::http::{Body, Buffering, ReadBody, StoredResponse, request_fingerprint};
+use crate::idempotency::engine::{Call, Outcome, ReadyService};
+use crate::key::Key;
+use crate::util::opaque_debug;
+
+/// We cannot know when a handler will end or a store come back, so this is the least one can say.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// A request with a key, less its body.
+pub(super) struct Keyed<S> {
+    pub(super) inner: ReadyService<S>,
+    pub(super) head: Parts,
+    pub(super) text: HeaderValue,
+    pub(super) key: Key,
+}
+
+pin_project! {
+    /// The future of [`Idempotency`](super::Idempotency).
+    #[must_use = "futures do nothing unless polled"]
+    pub struct IdempotencyFuture<S, B, R>
+    where
+        S: Service<Request<Body<B>>, Response = Response<R>>,
+        S: Clone,
+        S::Error: 'static,
+        B: HttpBody,
+        R: HttpBody,
+    {
+        #[pin]
+        passing: Option<S::Future>,
+        guarded: Option<(State<S, B, R>, Arc<Shared>)>,
+    }
+}
+
+enum State<S, B, R>
+where
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    B: HttpBody,
+    R: HttpBody,
+{
+    Reading(Keyed<S>, ReadBody<B>),
+    Calling(Call<StoredResponse, Handler<S, B>>),
+    Invalid(Refusal),
+    Over,
+}
+
+impl<S, B, R> IdempotencyFuture<S, B, R>
+where
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    B: HttpBody,
+    R: HttpBody,
+{
+    pub(super) fn passing(call: S::Future) -> Self {
+        Self { passing: Some(call), guarded: None }
+    }
+
+    pub(super) fn keyed(request: Keyed<S>, body: B, shared: Arc<Shared>) -> Self {
+        let read = ReadBody::new(body, shared.rules.max_request_body);
+        Self { passing: None, guarded: Some((State::Reading(request, read), shared)) }
+    }
+
+    pub(super) fn invalid(refusal: Refusal, shared: Arc<Shared>) -> Self {
+        Self { passing: None, guarded: Some((State::Invalid(refusal), shared)) }
+    }
+}
+
+impl<S, B, R> Future for IdempotencyFuture<S, B, R>
+where
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    S::Future: Send + 'static,
+    B: HttpBody,
+    R: HttpBody + Send + 'static,
+{
+    type Output = Result<Response<Body<R>>, S::Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        if let Some(call) = this.passing.as_pin_mut() {
+            return call.poll(cx).map_ok(|response| response.map(Body::new));
+        }
+        let (state, shared) = this.guarded.as_mut().expect("one of the two is set");
+        let refusal = loop {
+            match state {
+                State::Reading(request, read) => {
+                    let Poll::Ready(body) = Pin::new(read).poll(cx) else {
+                        // A slow upload should not hold one of the inner service's permits.
+                        request.inner.stand_by();
+                        return Poll::Pending;
+                    };
+                    if let State::Reading(request, _) = std::mem::replace(state, State::Over) {
+                        *state = match handler(request, body, shared) {
+                            Ok(call) => State::Calling(call.detachable()),
+                            Err(refusal) => State::Invalid(refusal),
+                        };
+                    }
+                }
+                State::Calling(call) => match ready!(call.poll(cx)) {
+                    Outcome::Ran(result) => return Poll::Ready(result),
+                    Outcome::Replayed(stored) => return Poll::Ready(Ok(stored.replay())),
+                    Outcome::Refused(error) => break refusal_for(error.kind()),
+                },
+                State::Invalid(refusal) => {
+                    shared.engine.emit(IdempotencyEvent::Invalid { reason: refusal.code() });
+                    break refusal.clone();
+                }
+                State::Over => panic!("polled after completion"),
+            }
+        };
+        *state = State::Over;
+        Poll::Ready(Ok(shared.rules.refuser.respond(refusal)))
+    }
+}
+
+fn handler<S, B, R>(
+    Keyed { inner, head, text, key }: Keyed<S>,
+    body: Buffering<B>,
+    shared: &Arc<Shared>,
+) -> Result<Call<StoredResponse, Handler<S, B>>, Refusal>
+where
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    B: HttpBody,
+    R: HttpBody,
+{
+    let body = match body {
+        Buffering::Complete(body) => body,
+        Buffering::TooLarge(_) => {
+            let max = shared.rules.max_request_body;
+            let detail = format!("A request with an idempotency key may have up to {max} bytes.");
+            return Err(Refusal::new(RefusalKind::RequestTooLarge).with_detail(detail));
+        }
+        _ => return Err(Refusal::new(RefusalKind::RequestUnreadable)),
+    };
+    let fingerprint = request_fingerprint(&head.method, shared.rules.uri.of(&head)?, &body.data);
+    let (engine, shared) = (shared.engine.clone(), shared.clone());
+    let handler = Handler { inner, head, body, key_text: text, shared, body_type: PhantomData };
+    Ok(Call::new(engine, key, Some(fingerprint), handler))
+}
+
+fn refusal_for(kind: IdempotencyErrorKind) -> Refusal {
+    let passing = |kind| Refusal::new(kind).with_retry_after(RETRY_AFTER);
+    match kind {
+        IdempotencyErrorKind::Mismatch => Refusal::new(RefusalKind::KeyReused),
+        IdempotencyErrorKind::OutcomeUnknown => Refusal::new(RefusalKind::OutcomeUnknown),
+        IdempotencyErrorKind::ResultNotKept => Refusal::new(RefusalKind::ResponseNotKept),
+        IdempotencyErrorKind::InProgress => passing(RefusalKind::StillRunning),
+        IdempotencyErrorKind::Store => passing(RefusalKind::StoreUnavailable),
+    }
+}
+
+opaque_debug!(IdempotencyFuture<S, B, R> where
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    B: HttpBody,
+    R: HttpBody);
