@@ -1,0 +1,13 @@
+//! The idempotency engine, through the generic layer and the closure form.
+
+mod basics;
+mod closure;
+mod leases;
+mod leaving;
+mod memory;
+mod rig;
+mod store_faults;
+mod threads;
+mod values;
+mod verdicts;
+mod waiting;
