@@ -25,4 +25,6 @@ pub mod http;
 pub mod postgres;
 #[cfg(feature = "redis-1")]
 pub mod redis;
+#[cfg(any(feature = "redis-1", feature = "sqlx-0_9"))]
+mod stored_record;
 pub mod testing;

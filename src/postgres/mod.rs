@@ -1,1 +1,29 @@
-//! Idempotency records in Postgres.
+//! Idempotency records in Postgres, shared by every replica and as durable as your own data.
+//!
+//! [`PostgresStore`] takes the place of [`idempotency::MemoryStore`](crate::idempotency). It works
+//! over your own pool, on the runtime that you chose for `sqlx`, and keeps one row for each key.
+//!
+//! ```no_run
+//! use tower_steady::postgres::PostgresStore;
+//!
+//! # async fn connect() -> Result<(), tower::BoxError> {
+//! let pool = sqlx::PgPool::connect("postgres://127.0.0.1/shop").await?;
+//! let store = PostgresStore::new(pool, "payments");
+//! // Or put the text of `store.schema()` in a migration of your own.
+//! store.create_schema().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The store holds a connection for one statement at a time, never while the work runs. If your
+//! handlers can use up the pool, give the store a small one of its own, so that leases are still
+//! renewed and results recorded.
+
+mod idempotency;
+mod pool;
+mod sql;
+mod store;
+mod table;
+
+pub use pool::PostgresPool;
+pub use store::{PostgresStore, PostgresStoreBuilder};

@@ -1,0 +1,104 @@
+//! A Postgres server with an empty database.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use sqlx::PgPool;
+use sqlx::postgres::PgPoolOptions;
+use tempfile::TempDir;
+
+use super::process::{PATIENCE, Port, Process, find, search_path};
+
+/// The id of the user and the group `nobody`.
+const NOBODY: u32 = 65_534;
+
+pub(crate) struct Postgres {
+    process: Option<Process>,
+    options: Vec<String>,
+    programs: PathBuf,
+    /// Postgres refuses to run as root.
+    as_nobody: bool,
+    port: Port,
+    directory: TempDir,
+}
+
+impl Postgres {
+    /// A server that does not wait for the disk. Its commits survive its own crash.
+    pub(crate) fn start() -> Self {
+        Self::start_with(&["--fsync=off"])
+    }
+
+    pub(crate) fn start_with(options: &[&str]) -> Self {
+        let directory = TempDir::new().unwrap();
+        let as_nobody = directory.path().metadata().unwrap().uid() == 0;
+        if as_nobody {
+            chown(&directory, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        let mut postgres = Self {
+            process: None,
+            options: options.iter().map(ToString::to_string).collect(),
+            programs: find("initdb", "postgresql", debian_directories().chain(search_path())),
+            as_nobody,
+            port: Port::reserve(),
+            directory,
+        };
+        let mut initdb = postgres.prepare(Command::new(postgres.programs.join("initdb")));
+        initdb.args(["--no-sync", "--no-locale", "--auth=trust", "--username=postgres"]);
+        let output = initdb.output().unwrap();
+        assert!(output.status.success(), "initdb: {}", String::from_utf8_lossy(&output.stderr));
+        postgres.restart();
+        postgres
+    }
+
+    fn prepare(&self, mut command: Command) -> Command {
+        if self.as_nobody {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command.current_dir(&self.directory).args(["-D", "data"]);
+        command
+    }
+
+    /// Ends the server with no checkpoint, as a crash does.
+    pub(crate) fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// Kills the server if it runs, and starts it on the same port and files.
+    pub(crate) fn restart(&mut self) {
+        self.kill();
+        let mut command = self.prepare(Process::command(&self.programs.join("postgres"), "QUIT"));
+        command.args(["-h", "127.0.0.1", "-k", "", "-p", &self.port().to_string()]);
+        command.args(&self.options);
+        let ready = "database system is ready to accept connections";
+        self.process = Some(Process::start(&mut command, self.directory.path(), ready));
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.port.number()
+    }
+
+    pub(crate) fn url(&self) -> String {
+        url(self.port())
+    }
+
+    pub(crate) async fn connect(&self) -> PgPool {
+        connect(&self.url()).await
+    }
+}
+
+pub(crate) fn url(port: u16) -> String {
+    format!("postgres://postgres@127.0.0.1:{port}/postgres?sslmode=disable")
+}
+
+pub(crate) async fn connect(url: &str) -> PgPool {
+    PgPoolOptions::new().acquire_timeout(PATIENCE).connect(url).await.unwrap()
+}
+
+/// Debian keeps the server's programs out of `PATH`.
+fn debian_directories() -> impl Iterator<Item = PathBuf> {
+    let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    versions.map(|version| version.path().join("bin"))
+}
