@@ -9,9 +9,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use governor::RateLimiter;
+use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
-use rand::SeedableRng;
 use tower::{Layer, service_fn};
 use tower_steady::rate_limit::{Bucket, KeyedLimiter, Quota, RateLimitLayer};
 

@@ -103,7 +103,10 @@ fn reports_refusals_and_waits() {
     let bucket = builder.name("mail").on_event(log.listener()).build();
     executor.block_on(bucket.acquire()).unwrap();
     let error = bucket.try_acquire().unwrap_err();
-    assert_eq!((error.to_string().as_str(), error.rule()), ("rate limit exceeded; retry after 1s", None));
+    assert_eq!(
+        (error.to_string().as_str(), error.rule()),
+        ("rate limit exceeded; retry after 1s", None)
+    );
     executor.block_on(bucket.acquire()).unwrap();
     executor.block_on(bucket.acquire_n(2)).unwrap_err();
     assert_eq!(

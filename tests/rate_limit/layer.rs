@@ -39,7 +39,10 @@ fn several_rules_are_all_or_nothing() {
         let refused_by = |user| Some(ask(executor, &layer, from(user)).err()?.rule()?.to_owned());
         let verdicts = ["a", "a", "a", "a", "b", "b", "b"].map(refused_by);
         let (user, all) = (Some("user"), Some("all"));
-        assert_eq!(verdicts.each_ref().map(Option::as_deref), [None, None, user, user, None, all, all]);
+        assert_eq!(
+            verdicts.each_ref().map(Option::as_deref),
+            [None, None, user, user, None, all, all]
+        );
         executor.advance(secs(1));
         assert_eq!(refused_by("b"), None, "the refusals spent none of this user's tokens");
     });
@@ -71,7 +74,8 @@ fn quota_and_cost_can_come_from_the_request() {
     in_memory_and_in_a_store(|executor, builder| {
         let builder = builder.rule_with("plan", |request| Some((request.user, request.plan)));
         let layer = builder.cost(|request| request.cost).clone().build();
-        let (free, paid) = (from("a").on(Quota::per_second(4)), from("a").on(Quota::per_second(10)));
+        let (free, paid) =
+            (from("a").on(Quota::per_second(4)), from("a").on(Quota::per_second(10)));
         ask(executor, &layer, free.costing(3)).unwrap();
         assert_eq!(wait_of(ask(executor, &layer, free.costing(2))), ms(250));
         ask(executor, &layer, paid.costing(7)).unwrap();
@@ -130,13 +134,17 @@ fn waiting_and_refused_requests_hold_no_inner_permit() {
 #[test]
 fn inner_errors_come_through_unwrapped() {
     let executor = MiniExecutor::new();
-    let inner = MockService::script(executor.clock(), [Reply::<(), _>::err(io::Error::other("call"))]);
+    let inner =
+        MockService::script(executor.clock(), [Reply::<(), _>::err(io::Error::other("call"))]);
     let mut service = by_plan(&executor).max_wait(secs(1)).build().layer(inner.clone());
     let message = |error: tower::BoxError| error.downcast::<io::Error>().unwrap().to_string();
     assert_eq!(message(executor.block_on(service.clone().oneshot(from("a"))).unwrap_err()), "call");
 
     inner.fail_next_ready(io::Error::other("before"));
-    assert_eq!(message(executor.block_on(service.clone().oneshot(from("a"))).unwrap_err()), "before");
+    assert_eq!(
+        message(executor.block_on(service.clone().oneshot(from("a"))).unwrap_err()),
+        "before"
+    );
 
     let waiting = executor.block_on(service.ready()).unwrap().call(from("a"));
     inner.fail_next_ready(io::Error::other("after"));

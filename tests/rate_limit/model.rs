@@ -117,7 +117,8 @@ fn keyed_buckets_agree_with_the_model_as_quotas_change() {
         // The model's own conversion between quotas needs the room that smaller numbers leave.
         let (bits, changes) = if seed % 2 == 0 { (64, 0.0) } else { (42, 0.3) };
         let mut model = Model::full(any_quota(rng, bits));
-        let limiter = KeyedLimiter::builder(model.quota).max_keys(1).clock(executor.clock()).build();
+        let limiter =
+            KeyedLimiter::builder(model.quota).max_keys(1).clock(executor.clock()).build();
         let store = MemoryStore::builder().max_keys(1).clock(executor.clock()).build();
         for step in 0..30 {
             let (cost, pause) = model.next_step(rng);

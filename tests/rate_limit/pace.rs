@@ -18,7 +18,8 @@ fn paces_a_service_that_is_not_clone_and_keeps_its_error_type() {
     let (executor, log) = (MiniExecutor::new(), Log::default());
     let inner = mock(&executor);
     let builder = PaceLayer::builder(Quota::per_second(2)).clock(executor.clock());
-    let mut service = builder.on_event(log.listener()).build().layer(BoxService::new(inner.clone()));
+    let mut service =
+        builder.on_event(log.listener()).build().layer(BoxService::new(inner.clone()));
     for _ in 0..4 {
         let result: io::Result<()> = executor.block_on((&mut service).oneshot(()));
         result.unwrap();

@@ -51,9 +51,22 @@ fn text_parses_as_people_type_it() {
         (
             Quota::per_second(100),
             &[
-                "100/s", " 100 / S ", "100/sec", "100 PER Second", "100\tper\u{a0}second\n",
-                "100r/s", "100 req/s", "100 requests per second", "100 a second", "100rps",
-                "100 QPS", "100/1s", "\"100/s\"", "'100/s'", "100.0/s", "100persecond",
+                "100/s",
+                " 100 / S ",
+                "100/sec",
+                "100 PER Second",
+                "100\tper\u{a0}second\n",
+                "100r/s",
+                "100 req/s",
+                "100 requests per second",
+                "100 a second",
+                "100rps",
+                "100 QPS",
+                "100/1s",
+                "\"100/s\"",
+                "'100/s'",
+                "100.0/s",
+                "100persecond",
                 "100/1000ms",
             ],
         ),
@@ -81,12 +94,12 @@ fn text_parses_as_people_type_it() {
 #[test]
 fn bad_text_is_an_error_that_names_the_cause() {
     let cases: [(&str, &[&str]); 8] = [
-        ("write a count and a period", &["", "100", "/s", "-1/s", "ten/s", "10k/s", "1.2.3/s"]),
+        ("write a count and a period", &["", "100", "/s", "-1/s", "ten/s", "10k/s", "1.2.34/s"]),
         ("count must be above zero", &["0/s", "0.0/s"]),
         ("is not a period", &["100/", "100/60", "100/fortnight", "1/s/s"]),
         ("longer than zero", &["1/0s"]),
         ("at most 100 years", &["1/101years"]),
-        ("is ambiguous", &["1,5/s", "1.000/s", "0,500/s", "10 5/s", ",500/s"]),
+        ("is ambiguous", &["1.2.3/s", "1,5/s", "1.000/s", "0,500/s", "10 5/s", ",500/s"]),
         ("too many digits", &["18446744073709551616/s", "0.0000000001/s"]),
         ("burst must be", &["1/s burst", "1/s burst 0", "1/s burst 1.5", "1/s burst x"]),
     ];
@@ -122,15 +135,40 @@ fn any_quota_parses_back_from_its_text() {
 #[test]
 fn arbitrary_text_never_panics() {
     let pieces = [
-        "0", "1", "15", "000", "18446744073709551615", "99999999999", ".", ",", "_", " ", "/", "/",
-        "per", "s", "s", "m", "ns", "years", "burst", "=", "r", "a ", "é", "İ", "\0", "-", "\"",
+        "0",
+        "1",
+        "15",
+        "000",
+        "18446744073709551615",
+        "99999999999",
+        ".",
+        ",",
+        "_",
+        " ",
+        "/",
+        "/",
+        "per",
+        "s",
+        "s",
+        "m",
+        "ns",
+        "years",
+        "burst",
+        "=",
+        "r",
+        "a ",
+        "é",
+        "İ",
+        "\0",
+        "-",
+        "\"",
     ];
     let mut accepted = 0;
     for seed in 0..20_000 {
         let mut rng = StdRng::seed_from_u64(seed);
         let start = ["", "1", "7/"].choose(&mut rng).unwrap().to_string();
-        let text =
-            (0..rng.random_range(0..7)).fold(start, |text, _| text + pieces.choose(&mut rng).unwrap());
+        let text = (0..rng.random_range(0..7))
+            .fold(start, |text, _| text + pieces.choose(&mut rng).unwrap());
         let parsed = catch_unwind(|| text.parse::<Quota>());
         if let Ok(quota) = parsed.unwrap_or_else(|_| panic!("seed {seed}: {text:?}")) {
             assert_eq!(quota.to_string().parse(), Ok(quota), "seed {seed}: {text:?}");

@@ -210,7 +210,8 @@ fn a_store_is_believed_only_as_far_as_its_answer_goes() {
     ] {
         let (executor, log) = (MiniExecutor::new(), Log::default());
         let builder = by_plan(&executor).rule("all", |_| Some(()), Quota::per_day(9));
-        let layer = builder.store(store).fallback(Fallback::refuse()).on_event(log.listener()).build();
+        let layer =
+            builder.store(store).fallback(Fallback::refuse()).on_event(log.listener()).build();
         assert_eq!(["a", "b"].map(|user| kind_of(ask(&executor, &layer, from(user)))), [kind; 2]);
         assert_eq!(labels(&log).iter().filter(|&label| label == "store_failed").count(), failures);
     }

@@ -2,11 +2,12 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{Either, select};
+use tower::{Layer, Service, ServiceExt};
 use tower_steady::rate_limit::{Bucket, Quota};
 use tower_steady::testing::{JoinHandle, MiniExecutor};
 
 use crate::bucket::bucket;
-use crate::{Kind, Log, NANO, Verdict, ask, by_plan, from, kind_of, ms, secs, send, wait_of};
+use crate::{Kind, Log, NANO, Verdict, ask, by_plan, from, kind_of, mock, ms, secs, send, wait_of};
 
 const TEN_A_SECOND: Quota = Quota::per_second(10).with_burst(1);
 
@@ -31,7 +32,10 @@ fn line_up(
     waiter
 }
 
-fn served_at<const N: usize>(executor: &MiniExecutor, all: [JoinHandle<Duration>; N]) -> [Duration; N] {
+fn served_at<const N: usize>(
+    executor: &MiniExecutor,
+    all: [JoinHandle<Duration>; N],
+) -> [Duration; N] {
     all.map(|waiter| executor.block_on(waiter).unwrap())
 }
 
@@ -101,10 +105,12 @@ fn impatient_callers_do_not_lower_the_rate() {
         let mut callers = Vec::new();
         for _ in 0..20 * 10 {
             // The time limit is looked at first, so some leave with a token just granted.
-            callers.push(executor.spawn(
-                select(executor.clock().sleep(secs(1)), bucket.acquire())
-                    .map(|first| matches!(first, Either::Right((Ok(()), _)))),
-            ));
+            callers.push(
+                executor.spawn(
+                    select(executor.clock().sleep(secs(1)), bucket.acquire())
+                        .map(|first| matches!(first, Either::Right((Ok(()), _)))),
+                ),
+            );
             executor.advance(ms(50));
         }
         let served = callers.iter().filter_map(|caller| caller.try_take()?.unwrap().then_some(()));
@@ -119,11 +125,28 @@ fn waiters_that_are_no_longer_polled_block_nobody() {
     let asleep = [stalled(bucket.acquire()), stalled(bucket.acquire())];
     assert_eq!(served_at(&executor, [line_up(&executor, bucket.acquire())]), [ms(300)]);
     assert!(asleep.into_iter().all(|wait| wait.now_or_never() == Some(Ok(()))));
+}
 
+#[test]
+fn with_no_burst_each_unpolled_waiter_delays_the_line_by_one_more_turn_at_most() {
+    let executor = MiniExecutor::new();
     let bucket = drained(&executor, TEN_A_SECOND);
-    let _asleep = [stalled(bucket.acquire()), stalled(bucket.acquire()), stalled(bucket.acquire())];
-    let [served] = served_at(&executor, [line_up(&executor, bucket.acquire())]);
-    assert!(served <= ms(300 + 1000), "{served:?}");
+    let _asleep = [(); 10].map(|()| stalled(bucket.acquire()));
+    let waiters = [(); 10].map(|()| line_up(&executor, bucket.acquire()));
+    executor.run();
+    assert!(executor.stats().polls < 60, "{:?}", executor.stats());
+    // The first looks when its own turn should come: after 11 turns, and 18 ms for late timers.
+    assert_eq!(served_at(&executor, waiters)[0], ms(1118 + 10 * 100));
+}
+
+#[test]
+fn a_request_that_was_never_polled_delays_nobody() {
+    let executor = MiniExecutor::new();
+    let layer = by_plan(&executor).max_wait(secs(5)).build();
+    let mut service = layer.layer(mock(&executor));
+    let _unpolled = [(); 3].map(|()| executor.block_on(service.ready()).unwrap().call(from("a")));
+    let waiter = line_up(&executor, send(&executor, &layer, from("a")));
+    assert_eq!(served_at(&executor, [waiter]), [secs(3)]);
 }
 
 #[test]
@@ -175,7 +198,10 @@ fn a_waiter_past_max_waiters_is_refused() {
     let [_, first, _] = [(); 3].map(|()| line_up(&executor, bucket.acquire()));
     let error = bucket.acquire().now_or_never().unwrap().unwrap_err();
     assert_eq!(error.kind(), Kind::TooManyWaiters);
-    assert_eq!(error.to_string(), "too many calls are waiting for the rate limit; retry after 300ms");
+    assert_eq!(
+        error.to_string(),
+        "too many calls are waiting for the rate limit; retry after 300ms"
+    );
     first.cancel();
     assert_eq!(served_at(&executor, [line_up(&executor, bucket.acquire())]), [ms(200)]);
 }
@@ -183,9 +209,10 @@ fn a_waiter_past_max_waiters_is_refused() {
 #[test]
 fn the_layer_keeps_a_line_for_each_key() {
     let (executor, log) = (MiniExecutor::new(), Log::default());
-    let layer = by_plan(&executor).max_wait(secs(2)).max_waiters(3).on_event(log.listener()).build();
-    let waiters =
-        ["a", "a", "a", "b", "b"].map(|user| line_up(&executor, send(&executor, &layer, from(user))));
+    let layer =
+        by_plan(&executor).max_wait(secs(2)).max_waiters(3).on_event(log.listener()).build();
+    let waiters = ["a", "a", "a", "b", "b"]
+        .map(|user| line_up(&executor, send(&executor, &layer, from(user))));
     assert_eq!(layer.waiter_count(), 3);
     assert_eq!(wait_of(ask(&executor, &layer, from("a"))), secs(3));
     assert_eq!(kind_of(ask(&executor, &layer, from("b"))), Kind::TooManyWaiters);

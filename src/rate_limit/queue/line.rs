@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::Turn;
 use crate::error::{RateLimitError, RateLimitErrorKind};
 use crate::rate_limit::Quota;
-use crate::rate_limit::level::Grant;
+use crate::rate_limit::level::{Grant, Level};
 use crate::rate_limit::room::Room;
 use crate::time::Instant;
 use crate::util::{Ticket, WaitList};
@@ -125,23 +125,36 @@ impl Line {
 
     /// Registers a waiter who is in line, and says when it should look again.
     pub(super) fn park(&mut self, ticket: &Ticket, waker: Waker, turn: &mut Turn<'_>) -> Instant {
-        let front = self.waiters.front_mut().map_or(0, |front| front.position);
-        let (others, quota) = (self.waiters.len() - 1, self.quota);
+        let level = turn.tokens.level(self.quota, turn.now);
+        let mut alarm = turn.now + self.time_to_turn(ticket, level);
+        // The front waiter may no longer be polled. Then this one sees to it that the line moves.
+        if let Some(front) = self.waiters.front_mut()
+            && (front.alarm == Instant::NEVER || front.alarm + TIMER_LATENESS < turn.now)
+        {
+            alarm = turn.now + level.time_until(front.cost.into());
+            front.alarm = alarm;
+        }
         let waiter = self.waiters.get_mut(ticket);
-        let cost = u128::from(waiter.cost);
-        // Too high when some have left from between; reaching the front then moves the alarm.
-        let ahead = (waiter.position - front).min(self.queued - cost);
-        let due = turn.now + turn.tokens.level(quota, turn.now).time_until(ahead + cost);
+        (waiter.alarm, waiter.waker) = (alarm, Some(waker));
+        alarm
+    }
+
+    /// Too long when some have left from between; reaching the front then wakes the waiter.
+    fn time_to_turn(&mut self, ticket: &Ticket, level: Level) -> Duration {
+        let front = self.waiters.front_mut().map_or(0, |front| front.position);
+        let Waiter { cost, position, .. } = *self.waiters.get_mut(ticket);
+        let ahead = (position - front).min(self.queued - u128::from(cost));
+        let due = level.time_until(ahead + u128::from(cost));
+
+        let rate = self.quota.rate;
+        let spare = rate.time_to_refill(rate.units_in(self.quota.burst().saturating_sub(cost)));
+        if spare >= TIMER_LATENESS {
+            return due;
+        }
         // A bucket this small fills while a timer is late, so the line loses time at each turn.
         // Allowing for that spares those far back from waking early again and again.
-        let spare = quota.rate.units_in(quota.burst().saturating_sub(waiter.cost));
-        let late_turns = match quota.rate.time_to_refill(spare) < TIMER_LATENESS {
-            true => (ahead / cost).min(others as u128).saturating_sub(1),
-            false => 0,
-        };
-        waiter.alarm = due + TIMER_LATENESS * late_turns as u32;
-        waiter.waker = Some(waker);
-        waiter.alarm
+        let turns = (ahead / u128::from(cost.max(1))).min(self.waiters.len() as u128);
+        due + TIMER_LATENESS * turns.saturating_sub(1) as u32
     }
 
     /// Removes a waiter whose waker was taken. One who was still in line is refused.
