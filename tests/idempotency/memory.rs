@@ -51,7 +51,7 @@ fn claim(key: u32, token: u8) -> Claim {
 fn overhead() -> usize {
     let bench = Bench::new(|store| store);
     bench.put("", 0, 0).unwrap();
-    bench.store.bytes()
+    bench.store.byte_count()
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn it_passes_the_conformance_suite_also_behind_a_pointer() {
 #[test]
 fn when_full_it_refuses_new_keys_and_keeps_every_live_record() {
     let bench = Bench::new(|store| store.max_records(3));
-    assert_eq!((bench.fill("", 1), bench.store.records()), (3, 3));
+    assert_eq!((bench.fill("", 1), bench.store.record_count()), (3, 3));
     assert_eq!(bench.claim(9, 1), Err(StoreErrorKind::Full));
     assert!(block_on(bench.store.release(&claim(9, 1))).is_err());
     assert_eq!([0, 1, 2].map(|key| bench.put("", key, 1)), [Ok(false); 3]);
@@ -92,15 +92,15 @@ fn bytes_follow_the_records() {
     assert!((200..400).contains(&overhead()), "the docs say about 300: {}", overhead());
     bench.put("", 0, 1000).unwrap();
     bench.put("", 10, 0).unwrap();
-    assert_eq!(bench.store.bytes(), 2 * overhead() + 1000 + 1);
+    assert_eq!(bench.store.byte_count(), 2 * overhead() + 1000 + 1);
     bench.executor.block_on(bench.once.clear(Key::scoped("", 0))).unwrap();
-    assert_eq!(bench.store.bytes(), 2 * overhead() + 1 - size_of::<String>());
+    assert_eq!(bench.store.byte_count(), 2 * overhead() + 1 - size_of::<String>());
     bench.executor.advance(secs(120) - ms(1));
-    assert_eq!(bench.store.records(), 2);
+    assert_eq!(bench.store.record_count(), 2);
     bench.executor.advance(ms(1));
-    assert_eq!(bench.store.records(), 1);
+    assert_eq!(bench.store.record_count(), 1);
     bench.executor.advance(secs(1000));
-    assert_eq!((bench.store.bytes(), bench.store.records()), (0, 0));
+    assert_eq!((bench.store.byte_count(), bench.store.record_count()), (0, 0));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn values_are_measured_by_default_or_by_a_setting() {
             once = once.heap_size(move |_| size);
         }
         block_on(once.build().run(0, |_| ready(Ok::<_, BoxError>(value)))).unwrap();
-        store.bytes() - size_of::<V>()
+        store.byte_count() - size_of::<V>()
     }
     let bare = bytes((), None);
     assert_eq!(bytes(vec![0_u8; 50], None), bare + 50);
@@ -130,8 +130,8 @@ fn near_the_byte_bound_keys_are_refused_rather_than_results_lost() {
         let kept = bench.fill("", size);
         assert!((0..kept).all(|key| bench.put("", key, size) == Ok(false)), "{size}");
         let least = 20_000 - size.max(20_000 / 16) - overhead();
-        assert!((least..=20_000).contains(&bench.store.bytes()), "{size}");
-        assert!(size > 0 || bench.store.bytes() <= 20_000 - 20_000 / 16 + size_of::<String>());
+        assert!((least..=20_000).contains(&bench.store.byte_count()), "{size}");
+        assert!(size > 0 || bench.store.byte_count() <= 20_000 - 20_000 / 16 + size_of::<String>());
     }
 }
 
@@ -141,7 +141,7 @@ fn one_huge_value_holds_back_half_the_bytes_at_most() {
     bench.put("", 0, 19_000).unwrap();
     bench.executor.advance(secs(1000));
     bench.fill("", 0);
-    assert!((9_600..10_100).contains(&bench.store.bytes()));
+    assert!((9_600..10_100).contains(&bench.store.byte_count()));
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn released_records_make_way_for_new_keys() {
         block_on(bench.store.release(&claim(key, 1))).unwrap();
         bench.executor.advance(ms(1));
     }
-    assert_eq!((bench.claim(4, 1), bench.store.records()), (Ok(RecordState::Released), 2));
+    assert_eq!((bench.claim(4, 1), bench.store.record_count()), (Ok(RecordState::Released), 2));
     assert_eq!(bench.claim(3, 2), Ok(RecordState::Running));
     assert_eq!(bench.claim(4, 1), Ok(RecordState::Released), "that took no more room");
     assert_eq!((bench.fill("other", 1), bench.log.count("evicted")), (1, 0));
@@ -199,7 +199,7 @@ fn by_a_setting_the_oldest_finished_record_is_evicted() {
         assert_eq!(bench.put("", key, 1), Ok(true));
         bench.executor.advance(ms(1));
     }
-    assert_eq!((bench.log.count("evicted"), bench.store.records()), (1, 3));
+    assert_eq!((bench.log.count("evicted"), bench.store.record_count()), (1, 3));
     assert_eq!([2, 3, 1].map(|key| bench.put("", key, 1)), [Ok(false), Ok(false), Ok(true)]);
     assert!(block_on(bench.store.release(&claim(9, 1))).is_err(), "a tombstone evicts nothing");
     assert_eq!([7, 8].map(|key| bench.claim(key, 1)), [const { Ok(RecordState::Running) }; 2]);
@@ -218,9 +218,9 @@ fn it_reports_once_that_it_is_nearly_full_and_again_after_a_fall() {
         bench.executor.advance(secs(1));
     }
     bench.executor.advance(secs(992));
-    assert_eq!((bench.store.records(), warnings_after(8)), (7, 1));
+    assert_eq!((bench.store.record_count(), warnings_after(8)), (7, 1));
     bench.executor.advance(secs(2));
-    assert_eq!((bench.store.records(), warnings_after(9), warnings_after(10)), (6, 1, 2));
+    assert_eq!((bench.store.record_count(), warnings_after(9), warnings_after(10)), (6, 1, 2));
 
     let bench = Bench::new(|store| store.max_bytes(10_000));
     bench.put("", 0, 8000 - overhead()).unwrap();

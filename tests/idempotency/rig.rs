@@ -128,7 +128,7 @@ impl Rig {
 
     #[track_caller]
     pub(crate) fn assert_idle(&self, layer: &Once) {
-        assert_eq!((layer.waiters(), layer.active_keys()), (0, 0));
+        assert_eq!((layer.waiter_count(), layer.key_count()), (0, 0));
         assert_eq!((self.executor.live_tasks(), self.executor.live_timers()), (0, 0));
     }
 }

@@ -183,7 +183,7 @@ fn under_any_store_faults_the_effect_happens_at_most_once() {
         receipts.dedup();
         let effects = effects.load(Relaxed) as usize;
         assert!(receipts.len() <= effects && effects <= 1, "seed {seed}");
-        assert!(replicas.iter().all(|once| once.active_keys() == 0), "seed {seed}");
+        assert!(replicas.iter().all(|once| once.key_count() == 0), "seed {seed}");
         assert_eq!((executor.live_tasks(), executor.live_timers()), (0, 0), "seed {seed}");
     }
 }

@@ -28,6 +28,6 @@ fn on_real_threads_each_key_succeeds_once_and_all_agree() {
 
     assert!(seen.iter().all(|receipts| *receipts == seen[0]));
     assert!(runs.iter().all(|runs| runs.load(Relaxed) == 3));
-    assert_eq!(store.records(), KEYS);
-    assert!(replicas.iter().all(|once| once.active_keys() == 0));
+    assert_eq!(store.record_count(), KEYS);
+    assert!(replicas.iter().all(|once| once.key_count() == 0));
 }

@@ -59,6 +59,7 @@ async fn the_timeouts_of_tower_tokio_and_io_are_recognised_at_any_depth() {
 
 #[tokio::test]
 async fn a_timeout_of_reqwest_is_recognised() {
+    #[expect(deprecated, reason = "reqwest wants a provider, though this test uses no TLS")]
     let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();

@@ -5,7 +5,7 @@ fn eight_callers_with_one_key_make_one_execution_in_100_ms() {
     let rig = Rig::new([ok(1, ms(100))]);
     let layer = rig.layer();
     let calls = [(); 8].map(|()| rig.start(&layer, "a"));
-    assert_eq!((layer.waiters(), layer.active_keys()), (7, 1));
+    assert_eq!((layer.waiter_count(), layer.key_count()), (7, 1));
     rig.executor.run();
     assert_eq!(calls.each_ref().map(|call| taken(call).unwrap()), [1; 8]);
     assert_eq!((rig.provider.calls(), rig.executor.elapsed()), (1, ms(100)));
@@ -18,7 +18,7 @@ fn four_keys_take_100_ms_not_400() {
     let rig = Rig::new((0..4).map(|n| ok(n, ms(100))));
     let layer = rig.layer();
     let calls = ["a", "b", "c", "d"].map(|key| rig.start(&layer, key));
-    assert_eq!((layer.waiters(), layer.active_keys()), (0, 4));
+    assert_eq!((layer.waiter_count(), layer.key_count()), (0, 4));
     rig.executor.run();
     assert_eq!(calls.each_ref().map(|call| taken(call).unwrap()), [0, 1, 2, 3]);
     assert_eq!(rig.executor.elapsed(), ms(100));
@@ -72,7 +72,7 @@ fn a_waiter_gives_up_at_its_deadline_whatever_wakes_it() {
             rig.executor.advance(limit / 5);
         }
         assert_eq!(kind(rig.executor.block_on(waiter)), InProgress);
-        assert_eq!((rig.executor.elapsed(), layer.waiters()), (limit, 0));
+        assert_eq!((rig.executor.elapsed(), layer.waiter_count()), (limit, 0));
         rig.executor.run();
         assert_eq!(taken(&owner).unwrap(), 1);
     }

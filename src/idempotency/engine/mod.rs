@@ -69,11 +69,11 @@ impl<V> Engine<V> {
         self.settings.hooks.emit(|| event);
     }
 
-    pub(crate) fn waiters(&self) -> usize {
+    pub(crate) fn waiter_count(&self) -> usize {
         self.gates.waiters()
     }
 
-    pub(crate) fn active_keys(&self) -> usize {
+    pub(crate) fn key_count(&self) -> usize {
         self.gates.keys()
     }
 

@@ -83,7 +83,7 @@ fn one_of_two_claims_wins_a_key_or_the_last_record() {
             };
             let other = spawn(move || is_granted(&shared, &claim(rival, 2)));
             assert_ne!(is_granted(&store, &claim("same", 1)), other.join().unwrap());
-            assert_eq!(store.records(), 1);
+            assert_eq!(store.record_count(), 1);
         });
     }
 }
@@ -116,7 +116,7 @@ fn race_the_owner(ending: io::Result<u32>) -> ([u32; 2], u32) {
     });
     assert!(poll_once(&mut owner));
     let results = waiters.map(|waiter| waiter.join().unwrap());
-    assert_eq!((once.waiters(), once.active_keys()), (0, 0));
+    assert_eq!((once.waiter_count(), once.key_count()), (0, 0));
     (results, runs.load(SeqCst))
 }
 

@@ -154,14 +154,14 @@ macro_rules! operator_methods {
 
         /// How many calls are waiting here for another call with their key.
         #[must_use]
-        pub fn waiters(&self) -> usize {
-            self.$($engine).+.waiters()
+        pub fn waiter_count(&self) -> usize {
+            self.$($engine).+.waiter_count()
         }
 
         /// How many keys have a call running or waiting here. It is zero once all calls are over.
         #[must_use]
-        pub fn active_keys(&self) -> usize {
-            self.$($engine).+.active_keys()
+        pub fn key_count(&self) -> usize {
+            self.$($engine).+.key_count()
         }
     };
 }

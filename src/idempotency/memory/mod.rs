@@ -49,13 +49,13 @@ impl<V> MemoryStore<V> {
 
     /// How many records have not expired. A released one counts for two minutes.
     #[must_use]
-    pub fn records(&self) -> usize {
+    pub fn record_count(&self) -> usize {
         self.usage().records
     }
 
     /// About how many bytes those records take, as `max_bytes` counts them.
     #[must_use]
-    pub fn bytes(&self) -> usize {
+    pub fn byte_count(&self) -> usize {
         self.usage().bytes
     }
 

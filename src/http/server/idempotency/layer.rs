@@ -145,7 +145,7 @@ impl IdempotencyBuilder {
     }
 
     /// The header that holds the key (default `Idempotency-Key`).
-    pub fn header(mut self, name: HeaderName) -> Self {
+    pub fn key_header(mut self, name: HeaderName) -> Self {
         self.rules.header = name;
         self
     }
