@@ -1,1 +1,57 @@
-//! One execution for concurrent calls with the same key.
+//! Concurrent calls with one key share one execution.
+//!
+//! It is not a cache: nothing is kept once a flight ends, and calls with other keys never wait. A
+//! call that joins gets the result of work that began a little before it did, so do not use it
+//! where a read must see the caller's own latest write.
+//!
+//! ```
+//! use std::{io, time::Duration};
+//! use tower::{Layer, ServiceExt};
+//! use tower_steady::single_flight::SingleFlightLayer;
+//! use tower_steady::testing::{MiniExecutor, MockService, Reply};
+//!
+//! let executor = MiniExecutor::new();
+//! let rate = Reply::<_, io::Error>::ok(1.08).after(Duration::from_millis(100));
+//! let provider = MockService::script(executor.clock(), [rate]);
+//! let rates = SingleFlightLayer::builder(|currency: &&str| Some(*currency))
+//!     .clock(executor.clock())
+//!     .build()
+//!     .layer(provider.clone());
+//!
+//! for _ in 0..8 {
+//!     executor.spawn(rates.clone().oneshot("EUR"));
+//! }
+//! assert_eq!(executor.run(), 8);
+//! assert_eq!((provider.calls(), executor.elapsed()), (1, Duration::from_millis(100)));
+//! ```
+//!
+//! [`FlightGroup`] does the same for closures.
+//!
+//! # Failure
+//!
+//! An error or a panic goes to the caller whose work it was, and one waiter then runs its own.
+//! [`share_errors`](SingleFlightBuilder::share_errors) gives the error to all of them instead.
+//!
+//! # Cancellation
+//!
+//! The work belongs to the flight. If the first caller is dropped or no longer polled, the others
+//! drive the work on, and it is dropped when the last of them leaves. No task is spawned.
+//!
+//! # Readiness and layer order
+//!
+//! The layer is ready when the inner service is. A call that waits gives that readiness back, and
+//! waits for it again if it takes over. Put retry and timeout inside, so that a flight makes one
+//! series of attempts and hung work ends; put limits inside to count executions, not callers.
+
+mod ending;
+mod engine;
+mod future;
+mod group;
+mod layer;
+mod service;
+
+pub(crate) use engine::{BoxWork, Flights, Member, Outcome, Settings, flight_counters, flight_setters, work};
+pub use future::ResponseFuture;
+pub use group::{FlightGroup, FlightGroupBuilder, RunFuture};
+pub use layer::{SingleFlightBuilder, SingleFlightLayer};
+pub use service::SingleFlight;

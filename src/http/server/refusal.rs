@@ -149,7 +149,11 @@ impl Refuser {
 
     /// Runs user code, so call it with no lock held.
     pub(super) fn respond<B: HttpBody>(&self, refusal: Refusal) -> Response<Body<B>> {
-        let mut response = (self.0)(&refusal).map(Body::from);
+        self.render(refusal).map(Body::from)
+    }
+
+    pub(super) fn render(&self, refusal: Refusal) -> Response<Bytes> {
+        let mut response = (self.0)(&refusal);
         let headers = response.headers_mut();
         if let Some(wait) = refusal.retry_after {
             headers.entry(RETRY_AFTER).or_insert(whole_seconds(wait).max(1).into());

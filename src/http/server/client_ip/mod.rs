@@ -1,0 +1,172 @@
+//! The address of the client, through the proxies that the server trusts.
+
+mod hops;
+mod proxies;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use http::request::Parts;
+use ipnet::Ipv6Net;
+
+pub use hops::ProxyHeader;
+pub use proxies::TrustedProxies;
+
+use super::{Refusal, RefusalKind};
+use crate::error::ConfigError;
+
+type PeerOf = dyn Fn(&Parts) -> Option<IpAddr> + Send + Sync;
+
+/// The client's address, as the key of a rate limit rule.
+///
+/// It starts from the socket's peer, which is the first of these that the request has:
+///
+/// | Source | Set by |
+/// |---|---|
+/// | [`peer_from`](Self::peer_from) | you |
+/// | a [`SocketAddr`] extension | you, in a hyper accept loop or a test |
+/// | `ConnectInfo<SocketAddr>` (feature `axum-0_8`) | `into_make_service_with_connect_info` |
+/// | `TcpConnectInfo` (feature `tonic-0_14`) | tonic's server |
+///
+/// A request with none gets a 500 that names the fix. It never falls into a shared bucket.
+///
+/// ```
+/// use std::net::{IpAddr, SocketAddr};
+/// use tower_steady::http::server::ClientIp;
+///
+/// let client_ip = ClientIp::behind("10.0.0.0/8".parse()?);
+///
+/// let (request, ()) = http::Request::get("/")
+///     .extension("10.0.0.7:4000".parse::<SocketAddr>()?)
+///     .header("X-Forwarded-For", "198.51.100.9, 203.0.113.5, 10.1.2.3")
+///     .body(())?
+///     .into_parts();
+/// // The left end is the client's own text.
+/// assert_eq!(client_ip.address(&request), Some(IpAddr::from([203, 0, 113, 5])));
+/// # Ok::<(), tower::BoxError>(())
+/// ```
+#[derive(Clone)]
+#[must_use = "give it to a rule"]
+pub struct ClientIp {
+    proxies: TrustedProxies,
+    header: ProxyHeader,
+    ipv6_prefix: u8,
+    peer_of: Option<Arc<PeerOf>>,
+}
+
+impl ClientIp {
+    /// The socket's peer. Forwarding headers are ignored.
+    pub fn peer() -> Self {
+        Self::behind(TrustedProxies::default())
+    }
+
+    /// The nearest address that is not one of `proxies`: the peer, or else the first such entry of
+    /// `X-Forwarded-For`, read from the right.
+    ///
+    /// If the entries run out, or one is not an address, it is the last proxy reached.
+    pub fn behind(proxies: TrustedProxies) -> Self {
+        Self { proxies, header: ProxyHeader::XForwardedFor, ipv6_prefix: 64, peer_of: None }
+    }
+
+    /// The one header that the proxies write. The default is `X-Forwarded-For`.
+    pub fn header(self, header: ProxyHeader) -> Self {
+        Self { header, ..self }
+    }
+
+    /// How many leading bits of an IPv6 address name one client. The default is 64, because one
+    /// subscriber usually holds at least a /64.
+    ///
+    /// # Errors
+    ///
+    /// If `bits` is not from 1 to 128.
+    pub fn ipv6_prefix(self, bits: u8) -> Result<Self, ConfigError> {
+        if !(1..=128).contains(&bits) {
+            return Err(ConfigError::new("ipv6_prefix", format!("{bits} is not from 1 to 128")));
+        }
+        Ok(Self { ipv6_prefix: bits, ..self })
+    }
+
+    /// Where to find the peer's address, for a server whose feature is off or that has none.
+    ///
+    /// ```
+    /// use std::net::SocketAddr;
+    /// use axum::extract::ConnectInfo;
+    /// use tonic::transport::server::TcpConnectInfo;
+    /// use tower_steady::http::server::ClientIp;
+    ///
+    /// let on_axum = ClientIp::peer()
+    ///     .peer_from(|request| Some(request.extensions.get::<ConnectInfo<SocketAddr>>()?.ip()));
+    /// let on_tonic = ClientIp::peer()
+    ///     .peer_from(|request| Some(request.extensions.get::<TcpConnectInfo>()?.remote_addr()?.ip()));
+    /// ```
+    pub fn peer_from(self, find: impl Fn(&Parts) -> Option<IpAddr> + Send + Sync + 'static) -> Self {
+        Self { peer_of: Some(Arc::new(find)), ..self }
+    }
+
+    /// The client's whole address, or `None` if the peer's is unknown. An IPv4-mapped address is
+    /// given in its IPv4 form.
+    #[inline]
+    #[must_use]
+    pub fn address(&self, request: &Parts) -> Option<IpAddr> {
+        let peer = self.peer_of.as_ref().and_then(|find| find(request));
+        let peer = peer.or_else(|| Some(socket_peer(request)?.ip()))?.to_canonical();
+        Some(if self.proxies.contains(peer) { self.forwarded_by(peer, request) } else { peer })
+    }
+
+    fn forwarded_by(&self, proxy: IpAddr, request: &Parts) -> IpAddr {
+        let mut nearest = proxy;
+        for hop in self.header.hops_from_the_right(&request.headers).map_while(|hop| hop) {
+            nearest = hop;
+            if !self.proxies.contains(hop) {
+                break;
+            }
+        }
+        nearest
+    }
+
+    /// The address that names the client's bucket.
+    #[inline]
+    pub(super) fn group(&self, request: &Parts) -> Result<IpAddr, Refusal> {
+        match self.address(request).ok_or_else(peer_unknown)? {
+            IpAddr::V6(address) => Ok(Ipv6Net::new_assert(address, self.ipv6_prefix).network().into()),
+            address => Ok(address),
+        }
+    }
+}
+
+impl fmt::Debug for ClientIp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientIp")
+            .field("proxies", &self.proxies)
+            .field("header", &self.header)
+            .field("ipv6_prefix", &self.ipv6_prefix)
+            .finish_non_exhaustive()
+    }
+}
+
+#[inline]
+fn socket_peer(request: &Parts) -> Option<SocketAddr> {
+    let extensions = &request.extensions;
+    let peer = extensions.get::<SocketAddr>().copied();
+    #[cfg(feature = "axum-0_8")]
+    let peer = {
+        use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+        peer.or_else(|| Some(extensions.get::<ConnectInfo<SocketAddr>>()?.0))
+            .or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0))
+    };
+    #[cfg(feature = "tonic-0_14")]
+    let peer =
+        peer.or_else(|| extensions.get::<tonic::transport::server::TcpConnectInfo>()?.remote_addr());
+    peer
+}
+
+#[cold]
+fn peer_unknown() -> Refusal {
+    Refusal::new(RefusalKind::ClientIpUnknown).with_detail(
+        "The server cannot tell the client's address. On axum, serve with \
+         into_make_service_with_connect_info::<SocketAddr>() and turn on tower-steady's axum-0_8 \
+         feature. On tonic, turn on tonic-0_14. Otherwise put a SocketAddr in the request's \
+         extensions, or set ClientIp::peer_from.",
+    )
+}

@@ -1,0 +1,68 @@
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::{Request, Response};
+use http_body::Body as HttpBody;
+use tower::Service;
+
+use super::RateLimitFuture;
+use super::fields::Report;
+use super::layer::Shared;
+use crate::http::Body;
+use crate::rate_limit::{Admission, Checks};
+use crate::util::inner_accessors;
+
+/// The service that [`RateLimitLayer`](super::RateLimitLayer) makes.
+#[derive(Clone, Debug)]
+pub struct RateLimit<S> {
+    inner: S,
+    shared: Arc<Shared>,
+}
+
+impl<S> RateLimit<S> {
+    pub(super) fn new(inner: S, shared: Arc<Shared>) -> Self {
+        Self { inner, shared }
+    }
+
+    inner_accessors!(S);
+}
+
+impl<S, R, B> Service<Request<R>> for RateLimit<S>
+where
+    S: Service<Request<R>, Response = Response<B>> + Clone,
+    B: HttpBody,
+{
+    type Response = Response<Body<B>>;
+    type Error = S::Error;
+    type Future = RateLimitFuture<S, R>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request<R>) -> Self::Future {
+        let Self { inner, shared } = self;
+        let (head, body) = request.into_parts();
+        let mut checks = Checks::new();
+        let future = match shared.add_checks(&head, &mut checks) {
+            Ok(()) => match shared.limiter.admit(&mut checks) {
+                Admission::Decided(Ok(())) => {
+                    let report = Report::new(shared, &checks);
+                    return RateLimitFuture::called(inner.call(Request::from_parts(head, body)), report);
+                }
+                Admission::Decided(Err(error)) => {
+                    RateLimitFuture::refused(shared.refuse_over_limit(&error, &checks, &head.headers))
+                }
+                Admission::Pending(deciding) => {
+                    let request = Request::from_parts(head, body);
+                    RateLimitFuture::deciding(deciding, shared.clone(), inner.clone(), request)
+                }
+            },
+            Err(refusal) => RateLimitFuture::refused(shared.refuse(refusal, &head.headers)),
+        };
+        // The readiness goes unused, and may hold a permit that others need. A clone has none.
+        *inner = inner.clone();
+        future
+    }
+}

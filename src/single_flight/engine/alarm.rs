@@ -1,0 +1,62 @@
+use crate::time::{Instant, Sleep};
+
+/// The two timers that a flight keeps for all its members.
+#[derive(Clone, Copy)]
+pub(super) enum AlarmKind {
+    /// Rings at the earliest waiter's deadline. Until then no waiter needs a timer of its own.
+    Deadline,
+    /// While it is set, one member of a crowd is woken at a time. It rings to wake the rest, in
+    /// case that one is no longer polled.
+    Watchdog,
+}
+
+/// A timer whose waker is the flight's. It is made with no lock held, so setting it takes two steps.
+#[derive(Default)]
+pub(super) struct Alarm {
+    status: Status,
+    sleep: Option<Sleep>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Status {
+    #[default]
+    Unused,
+    Claimed,
+    Set,
+    Rung,
+}
+
+impl Alarm {
+    pub(super) fn is_unused(&self) -> bool {
+        self.status == Status::Unused
+    }
+
+    pub(super) fn is_set(&self) -> bool {
+        self.status == Status::Set
+    }
+
+    pub(super) fn rings_by(&self, deadline: Instant) -> bool {
+        self.is_set() && self.sleep.as_ref().is_some_and(|sleep| sleep.deadline() <= deadline)
+    }
+
+    pub(super) fn claim(&mut self) {
+        self.status = Status::Claimed;
+    }
+
+    /// Keeps a sleep that has been polled, and may have rung since. Returns the one before it.
+    pub(super) fn set(&mut self, sleep: Sleep) -> Option<Sleep> {
+        if self.status == Status::Claimed {
+            self.status = Status::Set;
+        }
+        self.sleep.replace(sleep)
+    }
+
+    pub(super) fn ring(&mut self) {
+        self.status = Status::Rung;
+    }
+
+    pub(super) fn clear(&mut self) -> Option<Sleep> {
+        self.ring();
+        self.sleep.take()
+    }
+}

@@ -1,0 +1,286 @@
+//! What a flight decides under its lock. Nothing here wakes, drops or calls anything of a user's.
+
+use std::mem;
+use std::sync::Arc;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+use super::alarm::{Alarm, AlarmKind};
+use super::seats::{Seat, SeatId, Seats};
+use super::work::{BoxWork, Finished};
+use crate::time::{Instant, Sleep};
+use crate::util::sync::Mutex;
+
+/// Up to this many waiters are all woken whenever the flight needs one of them, so a member that is
+/// no longer polled delays nobody. Waking more each time would slow the work that they wait for.
+const SMALL_CROWD: usize = 16;
+
+/// A result for the waiters. Its own lock lets them clone a value that is not `Sync`.
+pub(super) type SharedValue<T> = Arc<Mutex<T>>;
+
+pub(super) struct State<T> {
+    stage: Stage<T>,
+    /// Whether the work has been woken since it was last polled.
+    woken: bool,
+    seats: Seats<T>,
+    /// The member whose work is running, unless it has left.
+    owner: Option<SeatId>,
+    waiters: usize,
+    earliest_deadline: Instant,
+    /// When work that its owner left stops taking new waiters. Otherwise a stream of them would
+    /// keep hung work alive, and its key useless, for ever.
+    open_until: Instant,
+    deadline_alarm: Alarm,
+    watchdog: Alarm,
+}
+
+enum Stage<T> {
+    /// One member is making or polling the work.
+    Held,
+    /// The work waits to be woken, and then for any member to poll it.
+    Parked(BoxWork<T>),
+    /// The work failed. The first waiter to be polled runs its own.
+    Vacant,
+    Landed(SharedValue<T>),
+    Ended,
+}
+
+/// What is left to do once the lock is free. Fields that are never read are there to be dropped.
+pub(super) struct Effects<T> {
+    pub(super) wake: SmallVec<[Waker; 2]>,
+    /// The flight takes no more members, so it should leave the table.
+    pub(super) closed: bool,
+    old_sleeps: [Option<Sleep>; 2],
+    old_waker: Option<Waker>,
+    old_seat: Option<Seat<T>>,
+    old_stage: Option<Stage<T>>,
+    unclaimed: Option<Finished<T>>,
+}
+
+impl<T> Effects<T> {
+    pub(super) fn new() -> Self {
+        Self {
+            wake: SmallVec::new(),
+            closed: false,
+            old_sleeps: [None, None],
+            old_waker: None,
+            old_seat: None,
+            old_stage: None,
+            unclaimed: None,
+        }
+    }
+}
+
+pub(super) enum Boarding {
+    Seated(SeatId),
+    Full,
+    Closed,
+}
+
+/// What a member that is polled should do.
+pub(super) enum Step<T> {
+    Collect(Finished<T>),
+    Copy(SharedValue<T>),
+    Drive { work: BoxWork<T>, set_watchdog: bool },
+    TakeOver { set_watchdog: bool },
+    Wait(Timing),
+}
+
+/// How a waiting member learns that its deadline has passed.
+pub(super) enum Timing {
+    Covered,
+    SetAlarm(Instant),
+    OwnTimer,
+}
+
+impl<T> State<T> {
+    /// A flight whose first member holds the work.
+    pub(super) fn new() -> Self {
+        Self {
+            stage: Stage::Held,
+            woken: false,
+            seats: Seats::new(),
+            owner: Some(SeatId::First),
+            waiters: 0,
+            earliest_deadline: Instant::NEVER,
+            open_until: Instant::NEVER,
+            deadline_alarm: Alarm::default(),
+            watchdog: Alarm::default(),
+        }
+    }
+
+    pub(super) fn waiters(&self) -> usize {
+        self.waiters
+    }
+
+    pub(super) fn board(&mut self, now: Instant, deadline: Instant, max_waiters: usize) -> Boarding {
+        if self.is_over() || now > self.open_until {
+            return Boarding::Closed;
+        }
+        if self.waiters >= max_waiters {
+            return Boarding::Full;
+        }
+        self.waiters += 1;
+        self.earliest_deadline = self.earliest_deadline.min(deadline);
+        Boarding::Seated(self.seats.add())
+    }
+
+    /// `deadline` is a waiter's. After `Collect` and `Copy` the member has left.
+    pub(super) fn step(
+        &mut self,
+        seat: SeatId,
+        deadline: Option<Instant>,
+        waker: &Waker,
+        effects: &mut Effects<T>,
+    ) -> Step<T> {
+        if let Some(finished) = self.seats.get(seat).finished.take() {
+            self.leave(seat, false, effects);
+            return Step::Collect(finished);
+        }
+        match mem::replace(&mut self.stage, Stage::Held) {
+            Stage::Parked(work) if self.woken => {
+                self.woken = false;
+                Step::Drive { work, set_watchdog: self.take_control(seat, effects) }
+            }
+            Stage::Vacant => {
+                (self.owner, self.open_until, self.woken) = (Some(seat), Instant::NEVER, false);
+                self.waiters -= 1;
+                Step::TakeOver { set_watchdog: self.take_control(seat, effects) }
+            }
+            Stage::Landed(value) => {
+                self.stage = Stage::Landed(value.clone());
+                self.leave(seat, true, effects);
+                Step::Copy(value)
+            }
+            unchanged => {
+                self.stage = unchanged;
+                Step::Wait(self.wait(seat, deadline, waker, effects))
+            }
+        }
+    }
+
+    /// Returns whether this member should set the watchdog. Only one holds the work at a time.
+    fn take_control(&mut self, seat: SeatId, effects: &mut Effects<T>) -> bool {
+        effects.old_waker = self.seats.get(seat).waker.take();
+        self.seats.prefer(seat);
+        let set_watchdog = self.waiters > SMALL_CROWD && !self.watchdog.is_set();
+        if set_watchdog {
+            self.watchdog.claim();
+        }
+        set_watchdog
+    }
+
+    pub(super) fn wait(
+        &mut self,
+        seat: SeatId,
+        deadline: Option<Instant>,
+        waker: &Waker,
+        effects: &mut Effects<T>,
+    ) -> Timing {
+        let slot = &mut self.seats.get(seat).waker;
+        if !slot.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            effects.old_waker = slot.replace(waker.clone());
+        }
+        match deadline {
+            Some(_) if self.deadline_alarm.is_unused() => {
+                self.deadline_alarm.claim();
+                Timing::SetAlarm(self.earliest_deadline)
+            }
+            Some(deadline) if !self.deadline_alarm.rings_by(deadline) => Timing::OwnTimer,
+            Some(_) | None => Timing::Covered,
+        }
+    }
+
+    /// Puts work where any member can reach it. `is_new` if it has never been polled.
+    pub(super) fn park(&mut self, work: BoxWork<T>, is_new: bool, effects: &mut Effects<T>) {
+        self.stage = Stage::Parked(work);
+        self.woken |= is_new;
+        self.summon(effects);
+    }
+
+    pub(super) fn wake_work(&mut self, effects: &mut Effects<T>) {
+        if !mem::replace(&mut self.woken, true) && matches!(self.stage, Stage::Parked(_)) {
+            self.summon(effects);
+        }
+    }
+
+    /// Ends the work that a member holds: the waiters get `value`, or one of them takes over.
+    /// `finished` goes to the owner.
+    pub(super) fn conclude(
+        &mut self,
+        value: Option<SharedValue<T>>,
+        finished: Option<Finished<T>>,
+        effects: &mut Effects<T>,
+    ) {
+        match self.owner.take().map(|owner| self.seats.get(owner)) {
+            Some(owner) if finished.is_some() => {
+                owner.finished = finished;
+                effects.wake.extend(owner.waker.take());
+            }
+            _ => effects.unclaimed = finished,
+        }
+        self.stage = value.map_or(Stage::Vacant, Stage::Landed);
+        if self.is_over() {
+            effects.closed = true;
+            effects.wake.extend(self.seats.take_wakers());
+        } else {
+            self.summon(effects);
+        }
+    }
+
+    /// Notes that the owner is about to leave its work to the waiters.
+    pub(super) fn close_after(&mut self, seat: SeatId, open_until: Instant) {
+        if self.owner == Some(seat) {
+            self.open_until = open_until;
+        }
+    }
+
+    pub(super) fn leave(&mut self, seat: SeatId, is_waiter: bool, effects: &mut Effects<T>) {
+        effects.old_seat = Some(self.seats.remove(seat));
+        self.waiters -= usize::from(is_waiter);
+        self.owner.take_if(|owner| *owner == seat);
+        if self.owner.is_none() && self.waiters == 0 {
+            effects.closed |= !self.is_over();
+            effects.old_stage = Some(mem::replace(&mut self.stage, Stage::Ended));
+            effects.old_sleeps = [self.deadline_alarm.clear(), self.watchdog.clear()];
+        } else if self.watchdog.is_set() {
+            // This may be the one member that was woken.
+            self.summon(effects);
+        }
+    }
+
+    pub(super) fn alarm(&mut self, kind: AlarmKind) -> &mut Alarm {
+        match kind {
+            AlarmKind::Deadline => &mut self.deadline_alarm,
+            AlarmKind::Watchdog => &mut self.watchdog,
+        }
+    }
+
+    pub(super) fn ring(&mut self, kind: AlarmKind, effects: &mut Effects<T>) {
+        self.alarm(kind).ring();
+        match kind {
+            AlarmKind::Deadline => effects.wake.extend(self.seats.take_wakers()),
+            AlarmKind::Watchdog => self.summon(effects),
+        }
+    }
+
+    /// If the flight needs a member to poll the work or take over, wakes enough of them.
+    fn summon(&mut self, effects: &mut Effects<T>) {
+        let needs_member = match self.stage {
+            Stage::Parked(_) => self.woken,
+            Stage::Vacant => true,
+            Stage::Held | Stage::Landed(_) | Stage::Ended => false,
+        };
+        if needs_member && self.watchdog.is_set() {
+            effects.wake.extend(self.seats.take_one_waker());
+            effects.wake.extend(self.owner.and_then(|owner| self.seats.get(owner).waker.take()));
+        } else if needs_member {
+            effects.wake.extend(self.seats.take_wakers());
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        matches!(self.stage, Stage::Landed(_) | Stage::Ended)
+    }
+}

@@ -1,0 +1,98 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use tower::{Layer, Service};
+
+use super::ending::{Shared, share_errors_setter};
+use super::{Flights, Settings, SingleFlight, flight_counters, flight_setters};
+use crate::key::{Key, ToKey};
+use crate::util::opaque_debug;
+
+type KeyOf<Request> = Arc<dyn Fn(&Request) -> Option<Key> + Send + Sync>;
+
+/// Makes concurrent calls with one key share one execution. See the [module](super) for an example.
+///
+/// `T` is the inner service's response. All services made from one layer, or its clones, share its
+/// flights, so give services that answer one key differently a layer each.
+pub struct SingleFlightLayer<Request, T> {
+    pub(super) key_of: KeyOf<Request>,
+    pub(super) flights: Arc<Flights<Shared<T>>>,
+    pub(super) share_errors: bool,
+}
+
+impl<Request, T> SingleFlightLayer<Request, T> {
+    /// Shares calls for which `key` gives the same key. A request with no key passes through.
+    pub fn new<K: ToKey>(key: impl Fn(&Request) -> Option<K> + Send + Sync + 'static) -> Self {
+        Self::builder(key).build()
+    }
+
+    /// Like [`new`](Self::new), with more settings.
+    pub fn builder<K: ToKey>(
+        key: impl Fn(&Request) -> Option<K> + Send + Sync + 'static,
+    ) -> SingleFlightBuilder<Request, T> {
+        SingleFlightBuilder {
+            key_of: Arc::new(move |request| Some(key(request)?.to_key())),
+            settings: Settings::default(),
+            share_errors: false,
+            response: PhantomData,
+        }
+    }
+
+    flight_counters!(flights);
+}
+
+impl<S, Request, T> Layer<S> for SingleFlightLayer<Request, T>
+where
+    S: Service<Request, Response = T>,
+{
+    type Service = SingleFlight<S, Request, T>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        SingleFlight::new(inner, self.clone())
+    }
+}
+
+impl<Request, T> Clone for SingleFlightLayer<Request, T> {
+    fn clone(&self) -> Self {
+        Self { key_of: self.key_of.clone(), flights: self.flights.clone(), ..*self }
+    }
+}
+
+impl<Request, T> fmt::Debug for SingleFlightLayer<Request, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SingleFlightLayer")
+            .field("settings", &self.flights.settings)
+            .field("share_errors", &self.share_errors)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The settings of a [`SingleFlightLayer`].
+#[must_use = "call `build` to get the layer"]
+pub struct SingleFlightBuilder<Request, T> {
+    key_of: KeyOf<Request>,
+    settings: Settings,
+    share_errors: bool,
+    response: PhantomData<fn() -> T>,
+}
+
+impl<Request, T> SingleFlightBuilder<Request, T> {
+    flight_setters!();
+    share_errors_setter!();
+
+    /// Makes the layer.
+    #[must_use]
+    pub fn build(self) -> SingleFlightLayer<Request, T> {
+        let Self { key_of, settings, share_errors, .. } = self;
+        SingleFlightLayer { key_of, flights: Flights::new(settings), share_errors }
+    }
+}
+
+impl<Request, T> Clone for SingleFlightBuilder<Request, T> {
+    fn clone(&self) -> Self {
+        Self { key_of: self.key_of.clone(), settings: self.settings.clone(), ..*self }
+    }
+}
+
+opaque_debug!(SingleFlightBuilder<Request, T>);
