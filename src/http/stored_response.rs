@@ -30,7 +30,7 @@ const VERSION: u8 = 1;
 /// | status | 2 bytes |
 /// | headers | a count of 4 bytes, then for each line its lower-case name and its value as texts |
 /// | body | a text |
-/// | trailers | as the headers; absent if the response had none |
+/// | trailers | 1 byte: `0` for none, or `1` and then as the headers |
 #[derive(Clone, PartialEq, Eq)]
 pub struct StoredResponse {
     /// Always well formed. In this form a kept response pins no connection's buffer, and takes
@@ -54,7 +54,7 @@ impl StoredResponse {
         headers.remove(SET_COOKIE);
         let trailers = body.trailers.as_deref();
 
-        let length = 3
+        let length = 4
             + fields_length(&headers)
             + text_length(&body.data)
             + trailers.map_or(0, fields_length);
@@ -63,6 +63,7 @@ impl StoredResponse {
         out.put_u16(head.status.as_u16());
         put_fields(&mut out, &headers);
         put_text(&mut out, &body.data);
+        out.put_u8(trailers.is_some().into());
         if let Some(trailers) = trailers {
             put_fields(&mut out, trailers);
         }
@@ -164,7 +165,11 @@ fn decode(mut bytes: Bytes) -> Result<Decoded, BoxError> {
     let status = StatusCode::from_u16(bytes.try_get_u16()?)?;
     let headers = take_fields(&mut bytes)?;
     let data = take_text(&mut bytes)?;
-    let trailers = bytes.has_remaining().then(|| take_fields(&mut bytes)).transpose()?;
+    let trailers = match bytes.try_get_u8()? {
+        0 => None,
+        1 => Some(take_fields(&mut bytes)?),
+        _ => return Err("the response does not say whether it has trailers".into()),
+    };
     if bytes.has_remaining() {
         return Err("the response has bytes after its end".into());
     }

@@ -93,7 +93,10 @@ impl Rig {
         self.builder_on(self.store.clone())
     }
 
-    pub(crate) fn builder_on(&self, store: impl IdempotencyStore<u32>) -> IdempotencyBuilder<Order, u32> {
+    pub(crate) fn builder_on(
+        &self,
+        store: impl IdempotencyStore<u32>,
+    ) -> IdempotencyBuilder<Order, u32> {
         IdempotencyLayer::builder(store, |&(key, _): &Order| (!key.is_empty()).then_some(key))
             .clock(self.executor.clock())
             .on_event(self.log.listener())
