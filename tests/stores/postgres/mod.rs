@@ -1,3 +1,4 @@
+mod backend;
 mod cleanup;
 mod schema;
 
@@ -7,7 +8,7 @@ use sqlx::PgPool;
 use tower_steady::idempotency::{Completion, RecordState};
 use tower_steady::postgres::PostgresStore;
 
-use crate::network::{NAMESPACE, Records, records, suite};
+use crate::network::{NAMESPACE, Records, backend_tests, records, suite};
 use crate::servers::postgres::Postgres;
 use crate::support::claim;
 
@@ -15,6 +16,15 @@ async fn store(pool: PgPool) -> PostgresStore {
     let store = PostgresStore::new(pool, NAMESPACE);
     store.create_schema().await.unwrap();
     store
+}
+
+backend_tests!(Postgres);
+
+#[cfg(feature = "http")]
+#[tokio::test]
+#[ignore = "other tests run it as a child process"]
+async fn replica() {
+    crate::network::replicas::serve::<Postgres>(async |_| axum::Router::new()).await;
 }
 
 #[tokio::test]

@@ -41,9 +41,14 @@ async fn the_schema_is_created_on_request_or_printed_for_a_migration() {
 }
 
 /// For what needs no server.
-pub(super) fn unconnected() -> PostgresStoreBuilder {
+fn unconnected() -> PostgresStoreBuilder {
     let with_password = url(Port::reserve().number()).replace('@', ":secret@");
     PostgresStore::builder(PgPool::connect_lazy(&with_password).unwrap(), NAMESPACE)
+}
+
+#[tokio::test]
+async fn the_schema_is_that_of_format_1() {
+    assert_eq!(unconnected().build().schema(), super::backend::SCHEMA);
 }
 
 #[tokio::test]

@@ -1,27 +1,40 @@
 mod arithmetic;
+mod backend;
 mod cluster;
 mod faults;
+mod formats;
 mod keys;
+#[cfg(feature = "http")]
+mod limit_layers;
 mod retryable;
 
 use tower_steady::rate_limit::{Check, LimitStore, Outcome};
 use tower_steady::redis::RedisStore;
 
-use crate::network::{NAMESPACE, records, suite};
+use crate::network::{NAMESPACE, backend_tests, records, suite};
 use crate::servers::proxy::Proxy;
-use crate::servers::redis::{Redis, connect, url};
+use crate::servers::redis::Redis;
 
 async fn store(redis: &Redis) -> RedisStore {
-    RedisStore::new(redis.connect().await, NAMESPACE)
+    backend::store_on(redis.port()).await
 }
 
 async fn store_behind_proxy(redis: &Redis) -> (RedisStore, Proxy) {
     let proxy = Proxy::to(redis.port());
-    (RedisStore::new(connect(&url(proxy.port())).await, NAMESPACE), proxy)
+    (backend::store_on(proxy.port()).await, proxy)
 }
 
 async fn take(store: &impl LimitStore, check: Check) -> Outcome {
     store.acquire(&[check]).await.unwrap().outcomes()[0]
+}
+
+backend_tests!(Redis);
+
+#[cfg(feature = "http")]
+#[tokio::test]
+#[ignore = "other tests run it as a child process"]
+async fn replica() {
+    crate::network::replicas::serve::<Redis>(limit_layers::limited_route).await;
 }
 
 #[tokio::test]
@@ -51,4 +64,10 @@ fn conforms_on_smol_over_a_plain_resp3_connection() {
 async fn records_agree_with_the_memory_store() {
     let redis = Redis::start();
     records::agree_with_memory(&store(&redis).await).await;
+}
+
+#[test]
+#[should_panic = "`redis-server` is missing. Install it: `apt-get install redis-server`"]
+fn a_missing_program_fails_the_test() {
+    crate::servers::process::find("redis-server", "redis-server", []);
 }
