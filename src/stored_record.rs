@@ -30,9 +30,7 @@ impl Row {
         };
         let owner = Token::from_bytes(sized(&self.owner)?);
         let fingerprint = self.fingerprint.as_deref().map(sized).transpose()?;
-        // Redis gives -1 for a key whose expiry an operator has removed.
-        let expires_in =
-            self.expires_in_millis.try_into().map_or(Duration::MAX, Duration::from_millis);
+        let expires_in = Duration::from_millis(self.expires_in_millis.unsigned_abs());
         Ok(Record::new(state, owner, self.runs, expires_in)
             .with_fingerprint(fingerprint.map(Fingerprint::from_bytes))
             .with_rerun(self.rerun))

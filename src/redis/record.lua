@@ -1,65 +1,84 @@
 -- One step on one idempotency record. The rules are those of `IdempotencyStore`.
+--
+-- A record is one string, a head and then the value, which takes far less memory than a hash.
 local key, step, token = KEYS[1], ARGV[1], ARGV[2]
-local TOKEN, MAX_RETIRED = 16, 16
+local HEAD, TOKEN, MAX_RETIRED = '>BBBI4I8c16Bc0I2c0', 16, 16
+local RUNNING, ABANDONED, RELEASED, DONE, DONE_WITHOUT_VALUE = 1, 2, 3, 4, 5
+local STATE_NAMES = { 'running', 'abandoned', 'released', 'done', 'done' }
 
-local format, state, owner, fingerprint, runs, rerun, lease_until, retired, value = unpack(
-  redis.call('HMGET', key,
-    'format', 'state', 'owner', 'fingerprint', 'runs', 'rerun', 'lease_until', 'retired', 'value'))
-if format ~= '1' and (format or redis.call('EXISTS', key) == 1) then
-  return redis.error_reply('UNREADABLE the record is not in format 1')
+local state, rerun, runs, lease_until, owner, fingerprint, retired, value =
+  nil, 0, 0, 0, token, '', '', ''
+local stored = redis.call('GET', key)
+if stored then
+  local is_whole, format, value_start
+  is_whole, format, state, rerun, runs, lease_until, owner, fingerprint, retired, value_start =
+    pcall(struct.unpack, HEAD, stored)
+  if not (is_whole and format == 1 and STATE_NAMES[state]) then
+    return redis.error_reply('UNREADABLE the record is not in format 1')
+  end
+  value = stored:sub(value_start)
 end
 
-retired = retired or ''
 local is_retired = false
 for start = 1, #retired, TOKEN do
   is_retired = is_retired or retired:sub(start, start + TOKEN - 1) == token
 end
-local held = owner == token and not is_retired
+local held = stored and owner == token and not is_retired
 
 local function now()
   local time = redis.call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
-local function lease_for(millis)
-  return string.format('%d', now() + 1 + millis)
-end
-
 local function reads_as()
-  return state == 'running' and now() >= tonumber(lease_until) and 'abandoned' or state
+  return state == RUNNING and now() >= lease_until and ABANDONED or state
 end
 
-local function with_token_retired()
-  return is_retired and retired or (retired .. token):sub(-TOKEN * MAX_RETIRED)
+local function write(expiry)
+  local head = struct.pack(
+    HEAD, 1, state, rerun, runs, lease_until, owner, #fingerprint, fingerprint, #retired, retired)
+  redis.call('SET', key, head .. value, 'PX', expiry)
 end
 
-local function write(expiry, ...)
-  redis.call('HSET', key, ...)
-  if expiry then
-    redis.call('PEXPIRE', key, expiry)
+-- A key whose expiry an operator has removed gives -1, and is kept for a century.
+local function remaining_life()
+  local millis = redis.call('PTTL', key)
+  return millis < 0 and '3153600000000' or string.format('%d', math.max(millis, 1))
+end
+
+-- A full Redis stops a script at its first write only, and lets a change of expiry through. So
+-- while new keys are refused, work that has already started is still renewed and recorded.
+local function update(expiry)
+  expiry = expiry or remaining_life()
+  redis.call('PEXPIRE', key, expiry)
+  write(expiry)
+end
+
+local function lease(save)
+  lease_until = now() + 1 + ARGV[3]
+  save(ARGV[4])
+end
+
+local function retire()
+  if not is_retired then
+    retired = (retired .. token):sub(-TOKEN * MAX_RETIRED)
   end
 end
 
--- A full Redis stops a script at its first write only, and lets a deletion through. So while new
--- keys are refused, work that has already started is still renewed and recorded.
-local function update(...)
-  redis.call('HDEL', key, 'value')
-  write(...)
-end
-
-local function record(shown)
-  return { shown, owner, fingerprint, runs, rerun, redis.call('PTTL', key), value }
+local function record(shown, expires_in)
+  expires_in = expires_in or remaining_life()
+  return { STATE_NAMES[shown], owner, fingerprint, runs, rerun, expires_in, state == DONE and value }
 end
 
 if step == 'claim' then
-  local lease, retention, asked, may_rerun = ARGV[3], ARGV[4], ARGV[5], ARGV[6] == '1'
-  if held and state == 'running' then
-    update(retention, 'lease_until', lease_for(lease))
-    return record(state)
+  local asked, may_rerun = ARGV[5], ARGV[6] == '1'
+  if held and state == RUNNING then
+    lease(update)
+    return record(RUNNING, ARGV[4])
   end
   local shown = reads_as()
-  local free = not state or state == 'released'
-  local takes_over = may_rerun and shown == 'abandoned' and owner ~= token
+  local free = not stored or state == RELEASED
+  local takes_over = may_rerun and shown == ABANDONED and owner ~= token
     and (asked == '' or fingerprint == '' or asked == fingerprint)
   if is_retired or not (free or takes_over) then
     return record(shown)
@@ -67,46 +86,43 @@ if step == 'claim' then
   if free or fingerprint == '' then
     fingerprint = asked
   end
-  owner, runs, rerun = token, string.format('%d', (runs or 0) + 1), free and '0' or '1'
-  write(retention, 'format', '1', 'state', 'running', 'owner', owner, 'fingerprint', fingerprint,
-    'runs', runs, 'rerun', rerun, 'lease_until', lease_for(lease))
-  return record('running')
+  state, owner, runs, rerun = RUNNING, token, runs + 1, free and 0 or 1
+  lease(write)
+  return record(RUNNING, ARGV[4])
 elseif step == 'complete' then
-  if held and (state == 'running' or state == 'abandoned') then
-    if ARGV[4] then
-      update(ARGV[3], 'state', 'done', 'value', ARGV[4])
-    else
-      update(ARGV[3], 'state', 'done')
-    end
+  if held and (state == RUNNING or state == ABANDONED) then
+    state, value = ARGV[4] and DONE or DONE_WITHOUT_VALUE, ARGV[4] or ''
+    update(ARGV[3])
   end
-  return held and state ~= 'released' and 1 or 0
+  return held and state ~= RELEASED and 1 or 0
 elseif step == 'renew' then
-  if held and state == 'running' then
-    update(ARGV[4], 'lease_until', lease_for(ARGV[3]))
+  if held and state == RUNNING then
+    lease(update)
   end
   return held and 1 or 0
 elseif step == 'release' then
-  if state == 'done' or is_retired then
+  if state == DONE or state == DONE_WITHOUT_VALUE or is_retired then
     return
-  elseif not state then
-    write(ARGV[3], 'format', '1', 'state', 'released', 'owner', token, 'fingerprint', '',
-      'runs', '0', 'rerun', '0', 'retired', token)
-  elseif held and rerun == '1' then
-    update(false, 'state', 'abandoned', 'retired', with_token_retired())
-  elseif held or state == 'released' then
-    update(ARGV[3], 'state', 'released', 'fingerprint', '', 'retired', with_token_retired())
-  else
-    update(false, 'retired', with_token_retired())
   end
+  retire()
+  if held and rerun == 1 then
+    state = ABANDONED
+  elseif held or not stored then
+    state, fingerprint = RELEASED, ''
+  end
+  local save = stored and update or write
+  save(state == RELEASED and ARGV[3])
 elseif step == 'abandon' then
-  if held and state == 'running' then
-    update(false, 'state', 'abandoned')
+  if held and state == RUNNING then
+    state = ABANDONED
+    update()
   end
 elseif step == 'clear' then
-  if owner == token and state ~= 'released' then
-    update(ARGV[3], 'state', 'released', 'fingerprint', '', 'rerun', '0',
-      'retired', with_token_retired())
+  if stored and owner == token and state ~= RELEASED then
+    retire()
+    state, fingerprint, rerun, value = RELEASED, '', 0, ''
+    update(ARGV[3])
   end
 elseif step == 'lookup' then
-  return state and record(reads_as())
+  return stored and record(reads_as())
 end

@@ -15,7 +15,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tower::util::BoxCloneService;
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
-use tower_steady::error::{IdempotencyError, IdempotencyErrorKind, RateLimitError, RateLimitErrorKind};
+use tower_steady::error::{
+    IdempotencyError, IdempotencyErrorKind, RateLimitError, RateLimitErrorKind,
+};
 use tower_steady::event::Event;
 use tower_steady::testing::MiniExecutor;
 

@@ -33,7 +33,8 @@ async fn caller<B: Backend>(front: &Front, kind: Kind, port: u16, spawner: Spawn
             generic(build!(builder).layer(front.work(|| String::from("receipt"))))
         }
         Kind::Http => {
-            let builder = server::IdempotencyLayer::builder(B::open(port).await, Scope::public(), spawner);
+            let builder =
+                server::IdempotencyLayer::builder(B::open(port).await, Scope::public(), spawner);
             over_http(build!(builder).layer(front.work(|| Response::new(String::from("receipt")))))
         }
     }

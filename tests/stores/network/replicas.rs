@@ -35,7 +35,8 @@ pub(crate) async fn serve<B: Backend>(routes: impl AsyncFnOnce(u16) -> Router) {
     };
     let once = async |lease, max_wait| {
         let spawner = Spawner::new(|task| drop(tokio::spawn(task)));
-        let builder = IdempotencyLayer::builder(B::open(store_port).await, Scope::public(), spawner);
+        let builder =
+            IdempotencyLayer::builder(B::open(store_port).await, Scope::public(), spawner);
         builder.store_timeout(PATIENCE).lease(lease).max_wait(max_wait).build()
     };
     let work_for = |duration| {
@@ -75,11 +76,15 @@ impl Replica {
         fs::read(self.directory.path().join(RUNS)).map_or(0, |runs| runs.len())
     }
 
-    fn post(&self, path: &str) -> impl Future<Output = Result<(StatusCode, String), BoxError>> + use<> {
+    fn post(
+        &self,
+        path: &str,
+    ) -> impl Future<Output = Result<(StatusCode, String), BoxError>> + use<> {
         let request = Request::post(format!("http://127.0.0.1:{}{path}", self.port.number()));
         let request = request.header("Idempotency-Key", "order-7").body(Body::empty()).unwrap();
         async move {
-            let response = Client::builder(TokioExecutor::new()).build_http().request(request).await?;
+            let response =
+                Client::builder(TokioExecutor::new()).build_http().request(request).await?;
             let status = response.status();
             let body = axum::body::to_bytes(Body::new(response.into_body()), 10_000).await?;
             Ok((status, String::from_utf8(body.into())?))

@@ -1,5 +1,4 @@
-use std::collections::BTreeMap;
-
+use bytes::{Buf, BufMut, Bytes};
 use tower_steady::idempotency::{IdempotencyStore, StoredValue};
 use tower_steady::key::Key;
 use tower_steady::redis::RedisStore;
@@ -7,6 +6,9 @@ use tower_steady::redis::RedisStore;
 use crate::network::fixture::{Record, digest};
 use crate::network::{Backend, NAMESPACE};
 use crate::servers::redis::{Redis, connect, url};
+
+const STATES: [&str; 5] = ["running", "abandoned", "released", "done", "done"];
+const DONE: u8 = 4;
 
 pub(super) async fn store_on(port: u16) -> RedisStore {
     RedisStore::new(connect(&url(port)).await, NAMESPACE)
@@ -40,33 +42,43 @@ impl Backend for Redis {
     }
 
     async fn plant(&self, record: &Record) {
-        let bytes = |text: &str| hex::decode(text).unwrap();
-        let mut set = redis::cmd("HSET");
-        set.arg(format!("steady:idempotency:{}", record.digest))
-            .arg(("format", record.format, "state", &record.state, "owner", bytes(&record.owner)))
-            .arg(("fingerprint", bytes(record.fingerprint.as_deref().unwrap_or_default())))
-            .arg(("runs", record.runs, "rerun", record.rerun, "lease_until", record.lease_until))
-            .arg(("retired", bytes(&record.retired.concat())))
-            .arg(record.value.as_ref().map(|value| ("value", bytes(value))));
-        self.query::<()>(&set);
+        let bytes = |text: Option<&str>| hex::decode(text.unwrap_or_default()).unwrap();
+        let state = 1 + STATES.iter().position(|state| *state == record.state).unwrap() as u8;
+        let state = state + u8::from(state == DONE && record.value.is_none());
+        let fingerprint = bytes(record.fingerprint.as_deref());
+        let mut out = vec![record.format as u8, state, record.rerun.into()];
+        out.put_i32(record.runs);
+        out.put_i64(record.lease_until);
+        out.extend(bytes(Some(&record.owner)));
+        out.put_u8(fingerprint.len() as u8);
+        out.extend(fingerprint);
+        out.put_u16(16 * record.retired.len() as u16);
+        out.extend(bytes(Some(&record.retired.concat())));
+        out.extend(bytes(record.value.as_deref()));
+        let name = format!("steady:idempotency:{}", record.digest);
+        self.query::<()>(redis::cmd("SETEX").arg(name).arg(86_400).arg(out));
     }
 
     async fn dig(&self, digest: &str) -> Record {
-        let fields: BTreeMap<String, Vec<u8>> =
-            self.run(&["HGETALL", &format!("steady:idempotency:{digest}")]);
-        let text = |name: &str| str::from_utf8(&fields[name]).unwrap();
-        let retired = fields.get("retired").into_iter().flat_map(|tokens| tokens.chunks(16));
+        let stored: Vec<u8> = self.run(&["GET", &format!("steady:idempotency:{digest}")]);
+        let mut rest = Bytes::from(stored);
+        let (format, state, rerun) = (rest.get_u8(), rest.get_u8(), rest.get_u8());
+        let (runs, lease_until, owner) = (rest.get_i32(), rest.get_i64(), rest.split_to(16));
+        let length = rest.get_u8();
+        let fingerprint = (length > 0).then(|| rest.split_to(length.into()));
+        let length = rest.get_u16();
+        let retired = rest.split_to(length.into());
         Record {
             digest: digest.into(),
-            format: text("format").parse().unwrap(),
-            state: text("state").into(),
-            owner: hex::encode(&fields["owner"]),
-            fingerprint: Some(hex::encode(&fields["fingerprint"])).filter(|text| !text.is_empty()),
-            runs: text("runs").parse().unwrap(),
-            rerun: text("rerun") == "1",
-            lease_until: text("lease_until").parse().unwrap(),
-            retired: retired.map(hex::encode).collect(),
-            value: fields.get("value").map(hex::encode),
+            format: format.into(),
+            state: STATES[usize::from(state) - 1].into(),
+            owner: hex::encode(owner),
+            fingerprint: fingerprint.map(hex::encode),
+            runs,
+            rerun: rerun == 1,
+            lease_until,
+            retired: retired.chunks(16).map(hex::encode).collect(),
+            value: (state == DONE).then(|| hex::encode(rest)),
         }
     }
 }

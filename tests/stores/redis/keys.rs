@@ -48,6 +48,17 @@ async fn every_key_expires_by_itself() {
 }
 
 #[tokio::test]
+async fn a_record_whose_expiry_was_removed_is_kept() {
+    let redis = Redis::start();
+    let (records, owner): (&Records, _) = (&store(&redis).await, claim("order", 1));
+    records.claim(&owner).await.unwrap();
+    assert!(redis.run::<bool>(&["PERSIST", &redis.run::<String>(&["RANDOMKEY"])]));
+    records.abandon(&owner).await.unwrap();
+    let record = records.lookup(owner.key()).await.unwrap().unwrap();
+    assert!(record.expires_in() > Duration::from_secs(99 * 365 * 86_400));
+}
+
+#[tokio::test]
 async fn no_text_changes_the_structure_of_a_key() {
     let redis = Redis::start();
     let builder = RedisStore::builder(redis.connect().await, "{space}:");

@@ -29,7 +29,8 @@ async fn caller(front: &Front, kind: Kind, port: u16, fallback: Fallback) -> Cal
     }
     match kind {
         Kind::Generic => {
-            let builder = RateLimitLayer::builder().rule("key", |key: &String| Some(key.clone()), quota);
+            let builder =
+                RateLimitLayer::builder().rule("key", |key: &String| Some(key.clone()), quota);
             generic(build!(builder).layer(front.work(|| ())))
         }
         Kind::Http => {
