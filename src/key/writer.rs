@@ -41,12 +41,19 @@ impl KeyWriter {
     }
 
     /// Adds one field. Its length is recorded, so neighbouring fields never run together.
-    #[inline]
+    #[inline(always)] // The caller knows which branch it takes, and often the length.
     pub fn field(&mut self, bytes: &[u8]) {
         if let Some([first, second]) = &mut self.hashers {
             first.write(bytes);
             second.write(bytes);
-        } else if self.digest.is_none()
+        } else {
+            self.encode_field(bytes);
+        }
+    }
+
+    #[inline]
+    fn encode_field(&mut self, bytes: &[u8]) {
+        if self.digest.is_none()
             && self.bytes.len() - self.part_start + bytes.len() < MAX_PLAIN_PART
         {
             self.bytes.push(bytes.len() as u8);

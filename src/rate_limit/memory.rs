@@ -67,7 +67,8 @@ impl LimitStore for MemoryStore {
     fn acquire(&self, checks: &[Check]) -> StoreFuture<Decision> {
         let Shared { table, hooks } = &*self.0;
         let mut evictions = Evictions::default();
-        let found = table.take_all(checks, hooks.clock.now(), &mut evictions);
+        let id_of = |check: &Check| table.id_of(check.key());
+        let found = table.take_all(checks, id_of, hooks.clock.now(), &mut evictions);
         evictions.report(hooks);
         StoreFuture::ready(match found {
             Ok(levels) => {

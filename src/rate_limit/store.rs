@@ -6,6 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::Quota;
+use super::table::Id;
 use crate::key::Key;
 use crate::store::StoreFuture;
 
@@ -53,6 +54,8 @@ pub struct Check {
     cost: u64,
     /// The place of the rule in its layer.
     pub(crate) rule: usize,
+    /// The key as its layer's own table knows it.
+    pub(super) id: Id,
     /// Filled in by the limiter, where it learned the bucket's state.
     pub(crate) outcome: Option<Outcome>,
 }
@@ -62,7 +65,7 @@ impl Check {
     #[inline]
     #[must_use]
     pub fn new(key: Key, quota: Quota, cost: u64) -> Self {
-        Self { key, quota, cost, rule: 0, outcome: None }
+        Self { key, quota, cost, rule: 0, id: Id::default(), outcome: None }
     }
 
     /// The bucket's name, scoped by the rule's. A network store uses its [`Key::digest`].

@@ -20,8 +20,10 @@ fn any_size(rng: &mut StdRng, bits: u32) -> u64 {
 }
 
 pub(crate) fn any_quota(rng: &mut StdRng, bits: u32) -> Quota {
-    let period = Duration::from_nanos(any_size(rng, bits).min(CENTURY_NANOS));
-    Quota::new(any_size(rng, bits), period).unwrap().with_burst(any_size(rng, bits))
+    let (tokens, nanos) = (any_size(rng, bits), any_size(rng, bits).min(CENTURY_NANOS));
+    // Often a whole number of nanoseconds apart, for which a bucket has a faster form.
+    let nanos = if nanos > tokens && rng.random() { nanos - nanos % tokens } else { nanos };
+    Quota::new(tokens, Duration::from_nanos(nanos)).unwrap().with_burst(any_size(rng, bits))
 }
 
 /// It holds `numerator / period` tokens.

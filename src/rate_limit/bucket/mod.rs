@@ -12,7 +12,7 @@ pub use acquire::Acquire;
 use state::State;
 
 use super::Quota;
-use super::level::Grant;
+use super::level::{Grant, Level};
 use super::queue::{Arrival, DEFAULT_MAX_WAITERS, Line, Queue, Turn, Wait, WaitLimits, Wakers};
 use crate::error::RateLimitError;
 use crate::event::RateLimitEvent;
@@ -153,7 +153,7 @@ impl Bucket {
     pub(super) fn join(&self, cost: u64) -> Arrival<Self> {
         let Shared { quota, state, has_waiters, .. } = &*self.0;
         if !has_waiters.load(Relaxed)
-            && let Ok(at) = state.try_take(*quota, cost, || self.clock().now())
+            && let Ok(at) = state.try_take(quota, cost, || self.clock().now())
         {
             return Arrival::Answered(Ok(Grant { at, cost, rate: quota.rate }));
         }
@@ -169,15 +169,19 @@ impl Bucket {
         if self.0.has_waiters.load(Relaxed) {
             self.stay_behind_waiters(cost)?;
         }
-        match self.0.state.try_take(self.0.quota, cost, clock) {
+        match self.0.state.try_take(&self.0.quota, cost, clock) {
             Ok(_) => Ok(()),
-            Err(level) => Err(self.reported(level.refusal(cost))),
+            Err(level) => Err(self.refuse(level, cost)),
         }
     }
 
     #[cold]
     fn stay_behind_waiters(&self, cost: u64) -> Result<(), RateLimitError> {
         self.with_line(|line, turn| line.guard(cost, turn)).map_err(|error| self.reported(error))
+    }
+
+    fn refuse(&self, level: Level, cost: u64) -> RateLimitError {
+        self.reported(level.refusal(cost))
     }
 
     fn reported(&self, error: RateLimitError) -> RateLimitError {
@@ -247,7 +251,7 @@ impl BucketBuilder {
     pub fn build(self) -> Bucket {
         Bucket(Arc::new(Shared {
             quota: self.quota,
-            state: State::default(),
+            state: State::new(self.quota),
             has_waiters: AtomicBool::new(false),
             line: Mutex::new(Line::new(self.quota)),
             limits: WaitLimits::new(self.max_wait, self.max_waiters),

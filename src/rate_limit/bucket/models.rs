@@ -92,9 +92,10 @@ fn admitted_of_three(attempt: impl Fn(u8) -> bool + Clone + 'static) -> usize {
 
 #[test]
 fn racing_threads_take_exactly_the_burst() {
-    for burst in 1..=3 {
+    // A day divides by 1 and not by 7, so both forms of the state are used.
+    for (tokens, burst) in [1, 7].into_iter().flat_map(|n| [(n, 1), (n, 2), (n, 3)]) {
         loom::model(move || {
-            let builder = Bucket::builder(Quota::per_day(burst));
+            let builder = Bucket::builder(Quota::per_day(tokens).with_burst(burst));
             let bucket = builder.clock(Ticking::default().clock()).build();
             assert_eq!(admitted_of_three(move |_| bucket.try_acquire().is_ok()) as u64, burst);
         });

@@ -9,51 +9,100 @@ use crate::error::RateLimitError;
 use crate::rate_limit::Quota;
 use crate::rate_limit::level::{Grant, Level};
 use crate::rate_limit::queue::Tokens;
-use crate::time::Instant;
+use crate::rate_limit::quota::Rate;
+use crate::time::{Instant, saturating_nanos};
 use crate::util::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::util::sync::spin_loop;
 
-/// After a lost race, standing back lets the winner keep the cache line for a few more calls.
-const SPINS_AFTER_LOSS: u32 = if cfg!(test) { 0 } else { 16 };
-
 /// On a cache line of its own, so that writing it does not evict the settings beside it.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 #[repr(align(64))]
 pub(super) struct State {
-    full_at: AtomicU128,
+    full_at: FullAt,
     paused_until: AtomicU64,
 }
 
+#[derive(Debug)]
+enum FullAt {
+    /// For the usual quota, whose tokens come a whole number of nanoseconds apart. Counting in
+    /// those is just as exact, and a 64-bit atomic is faster.
+    Nanos {
+        nanos: AtomicU64,
+        interval: u64,
+    },
+    Units(AtomicU128),
+}
+
+/// After a lost race, standing back lets the winner keep the cache line for a few more calls.
+#[cold]
+fn stand_back() {
+    const SPINS: u32 = if cfg!(test) { 0 } else { 32 };
+    (0..SPINS).for_each(|_| spin_loop());
+}
+
 impl State {
+    pub(super) fn new(quota: Quota) -> Self {
+        let interval = quota.rate.period_nanos / quota.tokens();
+        // Half the range is left for the clock: 292 years.
+        let fits = interval.checked_mul(quota.burst()).is_some_and(|span| span <= u64::MAX / 2);
+        let full_at = match fits && quota.rate.period_nanos.is_multiple_of(quota.tokens()) {
+            true => FullAt::Nanos { nanos: AtomicU64::new(0), interval },
+            false => FullAt::Units(AtomicU128::default()),
+        };
+        Self { full_at, paused_until: AtomicU64::new(0) }
+    }
+
     pub(super) fn level_at(&self, quota: Quota, now: Instant) -> Level {
-        Level::at(now, self.full_at.load(Relaxed), quota)
+        Level::at(now, self.load(quota.rate), quota)
     }
 
     /// Takes `cost` and returns when it did, or returns the level at which it does not fit.
     #[inline]
     pub(super) fn try_take(
         &self,
+        quota: &Quota,
+        cost: u64,
+        clock: impl Fn() -> Instant,
+    ) -> Result<Instant, Level> {
+        if let FullAt::Nanos { nanos, interval } = &self.full_at
+            && let Some(spare) = quota.burst().checked_sub(cost)
+        {
+            let now = clock();
+            loop {
+                let seen = nanos.load(Relaxed);
+                let start = seen.max(now.as_nanos());
+                if start - now.as_nanos() > spare * interval {
+                    // Not yet a refusal: another thread may have read a later time than ours.
+                    break;
+                }
+                let next = start.saturating_add(cost * interval);
+                if nanos.compare_exchange(seen, next, Relaxed, Relaxed).is_ok() {
+                    return Ok(now);
+                }
+                stand_back();
+            }
+        }
+        self.take_in_units(*quota, cost, clock)
+    }
+
+    #[inline(never)]
+    fn take_in_units(
+        &self,
         quota: Quota,
         cost: u64,
         clock: impl Fn() -> Instant,
     ) -> Result<Instant, Level> {
-        let mut now = clock();
         loop {
-            let seen = self.full_at.load(Relaxed);
-            let mut level = Level::at(now, seen, quota);
+            // In this order, the time is no earlier than that of any change that we see.
+            let (seen, now) = (self.load(quota.rate), clock());
+            let level = Level::at(now, seen, quota);
             if !level.fits(cost) {
-                // Another thread may have taken tokens at a later instant than the one we read.
-                now = clock();
-                level = Level::at(now, seen, quota);
-                if !level.fits(cost) {
-                    return Err(level);
-                }
+                return Err(level);
             }
-            let next = level.less(cost).full_at(now);
-            if self.full_at.compare_exchange(seen, next, Relaxed, Relaxed).is_ok() {
+            if self.replace(quota.rate, seen, level.less(cost).full_at(now)) {
                 return Ok(now);
             }
-            (0..SPINS_AFTER_LOSS).for_each(|_| spin_loop());
+            stand_back();
         }
     }
 
@@ -61,7 +110,7 @@ impl State {
     pub(super) fn pause(&self, quota: Quota, until: Instant) -> bool {
         let is_longer = self.paused_until.fetch_max(until.as_nanos(), Relaxed) < until.as_nanos();
         let one_left = Level::full(quota).less(quota.burst() - 1).full_at(until);
-        self.update(|full_at| full_at.max(one_left));
+        self.update(quota.rate, |full_at| full_at.max(one_left));
         is_longer
     }
 
@@ -70,17 +119,38 @@ impl State {
         grant.at.as_nanos() < self.paused_until.load(Relaxed)
     }
 
-    fn update(&self, change: impl Fn(u128) -> u128) {
-        let mut seen = self.full_at.load(Relaxed);
-        while let Err(newer) = self.full_at.compare_exchange(seen, change(seen), Relaxed, Relaxed) {
-            seen = newer;
+    fn update(&self, rate: Rate, change: impl Fn(u128) -> u128) {
+        loop {
+            let seen = self.load(rate);
+            if self.replace(rate, seen, change(seen)) {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn load(&self, rate: Rate) -> u128 {
+        match &self.full_at {
+            FullAt::Nanos { nanos, .. } => rate.units_at(Instant::from_nanos(nanos.load(Relaxed))),
+            FullAt::Units(units) => units.load(Relaxed),
+        }
+    }
+
+    #[inline]
+    fn replace(&self, rate: Rate, seen: u128, next: u128) -> bool {
+        match &self.full_at {
+            FullAt::Nanos { nanos, .. } => {
+                let [seen, next] = [seen, next].map(|at| saturating_nanos(rate.time_to_refill(at)));
+                nanos.compare_exchange(seen, next, Relaxed, Relaxed).is_ok()
+            }
+            FullAt::Units(units) => units.compare_exchange(seen, next, Relaxed, Relaxed).is_ok(),
         }
     }
 }
 
 impl Tokens for &State {
     fn take(&mut self, quota: Quota, cost: u64, now: Instant) -> Result<(), RateLimitError> {
-        self.try_take(quota, cost, || now).map(drop).map_err(|level| level.refusal(cost))
+        self.try_take(&quota, cost, || now).map(drop).map_err(|level| level.refusal(cost))
     }
 
     fn level(&mut self, quota: Quota, now: Instant) -> Level {
@@ -89,7 +159,7 @@ impl Tokens for &State {
 
     fn give_back(&mut self, grant: Grant, now: Instant) {
         if !self.has_voided(grant) {
-            self.update(|full_at| full_at.saturating_sub(grant.refund(now)));
+            self.update(grant.rate, |full_at| full_at.saturating_sub(grant.refund(now)));
         }
     }
 }

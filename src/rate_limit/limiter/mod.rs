@@ -73,8 +73,14 @@ impl Limiter {
 
     #[inline]
     pub(crate) fn check(&self, rule: usize, key: impl ToKey, quota: Quota, cost: u64) -> Check {
-        let mut check = Check::new(Key::scoped(self.rule_name(rule), key), quota, cost);
-        check.rule = rule;
+        let id = self.table.id_of(&(rule.to_ne_bytes(), &key));
+        // Only a store needs the key's lasting form, which is slower to make.
+        let key = match self.remote {
+            Some(_) => Key::scoped(self.rule_name(rule), key),
+            None => Key::new(()),
+        };
+        let mut check = Check::new(key, quota, cost);
+        (check.rule, check.id) = (rule, id);
         check
     }
 
@@ -123,18 +129,17 @@ impl Limiter {
     fn decide_in_memory(&self, checks: &mut [Check]) -> Verdict {
         let (table, now) = (&self.table, self.hooks().clock.now());
         let mut evictions = Evictions::default();
-        let verdict = if let [check] = checks {
-            let id = table.id_of(check.key());
-            let found = table.take(id, check.quota(), check.cost(), now, &mut evictions);
-            found.map(|level| self.judge(checks, &[level]))
-        } else {
-            table.take_all(checks, now, &mut evictions).map(|levels| self.judge(checks, &levels))
-        };
+        if let [check] = checks {
+            let found = table.take(check.id, check.quota(), check.cost(), now, &mut evictions);
+            evictions.report(self.hooks());
+            return self.judge(checks, &[found?]);
+        }
+        let found = table.take_all(checks, |check| check.id, now, &mut evictions);
         evictions.report(self.hooks());
-        verdict?
+        self.judge(checks, &found?)
     }
 
-    #[inline]
+    #[inline(always)] // With one check, the loops fall away.
     fn judge(&self, checks: &mut [Check], levels: &[Level]) -> Verdict {
         let mut worst = None;
         for (check, level) in checks.iter().zip(levels) {
@@ -160,7 +165,7 @@ impl Limiter {
     }
 
     fn join_line(self: &Arc<Self>, check: &mut Check) -> Result<Step, Verdict> {
-        let (id, quota) = (self.table.id_of(check.key()), check.quota());
+        let (id, quota) = (check.id, check.quota());
         match Wait::join(&KeyQueue { limiter: self.clone(), id, quota }, quota, check.cost()) {
             Arrival::Answered(answer) => Err(self.after_line(answer.map(drop), check)),
             Arrival::Waiting(wait) => Ok(Step::Line(wait)),
@@ -169,9 +174,10 @@ impl Limiter {
 
     fn after_line(&self, verdict: Verdict, check: &mut Check) -> Verdict {
         if self.settings.wants_outcomes {
-            let id = self.table.id_of(check.key());
-            let left =
-                self.table.level(id, check.quota(), self.hooks().clock.now()).outcome(0, false);
+            let left = self
+                .table
+                .level(check.id, check.quota(), self.hooks().clock.now())
+                .outcome(0, false);
             // Whatever is in the bucket of a refused caller is spoken for by those in line.
             check.outcome = Some(match verdict.as_ref().map_err(RateLimitError::retry_after) {
                 Ok(()) => left,

@@ -33,7 +33,8 @@ impl Refusals {
         Self(Sharded::new(SHARDS, clock, HashTable::new))
     }
 
-    pub(super) fn remember(&self, id: Id, check: &Check, wait: Duration, now: Instant) {
+    pub(super) fn remember(&self, check: &Check, wait: Duration, now: Instant) {
+        let id = check.id;
         let refusal = Refusal { id, quota: check.quota(), cost: check.cost(), until: now + wait };
         let slot = slot_of(id);
         let mut shard = self.0.lock(id.hash());
@@ -41,7 +42,8 @@ impl Refusals {
     }
 
     /// The level of a bucket that is sure to refuse `check`. Other replicas can only lower it.
-    pub(super) fn recall(&self, id: Id, check: &Check, now: Instant) -> Option<Level> {
+    pub(super) fn recall(&self, check: &Check, now: Instant) -> Option<Level> {
+        let id = check.id;
         let mut shard = self.0.lock(id.hash());
         let entry = shard.find_entry(slot_of(id), |refusal| refusal.id == id).ok()?;
         let Refusal { quota, cost, until, .. } = *entry.get();

@@ -93,7 +93,7 @@ impl Limiter {
             check.outcome = Some(*outcome);
             let refusal = match outcome.retry_after() {
                 Some(wait) => {
-                    remote.refusals.remember(self.table.id_of(check.key()), check, wait, now);
+                    remote.refusals.remember(check, wait, now);
                     RateLimitError::new(RateLimitErrorKind::Exhausted, wait)
                 }
                 None if outcome.has_room() => continue,
@@ -113,7 +113,7 @@ impl Limiter {
         let mut worst = None;
         for check in checks {
             let (quota, cost) = (check.quota(), check.cost());
-            let recalled = remote.refusals.recall(self.table.id_of(check.key()), check, now);
+            let recalled = remote.refusals.recall(check, now);
             check.outcome = recalled.map(|level| level.outcome(cost, false));
             if let Err(refusal) = recalled.unwrap_or(Level::full(quota)).verdict(cost) {
                 self.keep_worst(&mut worst, refusal, check);

@@ -156,11 +156,12 @@ impl Table {
     pub(super) fn take_all(
         &self,
         checks: &[Check],
+        id_of: impl Fn(&Check) -> Id,
         now: Instant,
         evictions: &mut Evictions,
     ) -> Result<SmallVec<[Level; 4]>, NoRoom> {
         self.tidy_if_due(now);
-        let ids: SmallVec<[Id; 4]> = checks.iter().map(|check| self.id_of(check.key())).collect();
+        let ids: SmallVec<[Id; 4]> = checks.iter().map(id_of).collect();
         self.take_each(&ids, |at| (checks[at].quota(), checks[at].cost()), now, evictions)
     }
 

@@ -14,7 +14,7 @@ const KEPT_WHILE_FULL: Duration = Duration::from_secs(1);
 const SMALL: usize = 32;
 
 /// A key as a table knows it: 128 bits of a hash whose seeds are secret.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::rate_limit) struct Id(pub(super) [u64; 2]);
 
 impl Id {
