@@ -1,0 +1,64 @@
+use std::io;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http::Response;
+use http_body::Frame;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, StreamBody};
+use tower::{ServiceBuilder, ServiceExt};
+use tower_steady::http::client::BufferResponseLayer;
+use tower_steady::testing::{MiniExecutor, MockService, Reply};
+use tower_steady::timeout::TimeoutLayer;
+
+use crate::support::{ms, request, response, retry};
+
+type Download = BoxBody<Bytes, io::Error>;
+
+fn chunks() -> impl stream::Stream<Item = io::Result<Frame<Bytes>>> {
+    stream::iter(["ab", "cd"]).map(|chunk| Ok(Frame::data(Bytes::from(chunk))))
+}
+
+fn whole() -> Download {
+    BoxBody::new(StreamBody::new(chunks()))
+}
+
+fn cut_off() -> Download {
+    BoxBody::new(StreamBody::new(chunks().chain(stream::iter([Err(io::ErrorKind::UnexpectedEof.into())]))))
+}
+
+fn stalled() -> Download {
+    BoxBody::new(StreamBody::new(chunks().chain(stream::pending())))
+}
+
+/// The times of the attempts in ms, and the body of the last.
+fn fetch(max_bytes: usize, replies: Vec<Response<Download>>) -> (Vec<u128>, Option<Bytes>) {
+    let executor = MiniExecutor::new();
+    let mock = MockService::script(executor.clock(), replies.into_iter().map(Reply::<_, io::Error>::ok));
+    let service = ServiceBuilder::new()
+        .layer(retry().clock(executor.clock()).build())
+        .layer(TimeoutLayer::builder(ms(1000)).clock(executor.clock()).build())
+        .layer(BufferResponseLayer::new(max_bytes))
+        .service(mock.clone());
+    let body = executor.block_on(service.oneshot(request("GET", &[]))).unwrap().into_body();
+    let body = executor.block_on(body.collect()).ok().map(|whole| whole.to_bytes());
+    (mock.call_times().iter().map(|time| time.as_millis()).collect(), body)
+}
+
+#[test]
+fn a_reply_that_is_cut_off_or_stalls_is_a_failed_attempt() {
+    let replies = [cut_off(), stalled(), whole()].map(Response::new);
+    assert_eq!(fetch(4, replies.into()), (vec![0, 100, 1300], Some("abcd".into())));
+}
+
+#[test]
+fn a_reply_over_the_limit_streams_through_as_it_is() {
+    assert_eq!(fetch(1, vec![Response::new(whole())]), (vec![0], Some("abcd".into())));
+    assert_eq!(fetch(3, vec![Response::new(cut_off())]), (vec![0], None));
+}
+
+#[test]
+fn a_refusal_that_is_cut_off_keeps_its_delay() {
+    let refusal = response(429, &[("retry-after", "2")]).map(|()| cut_off());
+    assert_eq!(fetch(4, vec![refusal, Response::new(whole())]).0, [0, 2000]);
+}

@@ -1,0 +1,10 @@
+//! Generic retry, on virtual time.
+
+mod backoff;
+mod budget;
+mod closures;
+#[cfg(feature = "serde")]
+mod config;
+mod layer;
+mod rules;
+mod support;
