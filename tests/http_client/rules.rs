@@ -7,6 +7,7 @@ use tower_steady::error::{StoreError, StoreErrorKind};
 use tower_steady::http::client::{Failure, RetryBuilder, SafeToRepeat};
 use tower_steady::retry::StopReason::{self, *};
 use tower_steady::retry::{Budget, Decision};
+use tower_steady::rate_limit::{Bucket, Quota};
 use tower_steady::testing::{MiniExecutor, Reply};
 
 use crate::support::{Fields, KEY, answered, exchange, ms, request, response, retry};
@@ -154,4 +155,13 @@ fn a_waiting_call_has_dropped_the_failed_response_and_extensions_survive() {
     executor.advance(ms(150));
     assert_eq!(Arc::strong_count(&connection), 1);
     assert!(executor.block_on(call).unwrap().unwrap().body().is_some());
+}
+
+#[test]
+fn a_refusal_by_our_own_limiter_never_left_and_its_delay_is_kept() {
+    let bucket = Bucket::builder(Quota::per_second(1)).clock(MiniExecutor::new().clock()).build();
+    bucket.try_acquire().unwrap();
+    let refusal = bucket.try_acquire().unwrap_err();
+    let (waits, _) = exchange(retry(), request("POST", &[]), move || Reply::err(refusal.clone()));
+    assert_eq!(waits, [ms(1000); 2]);
 }

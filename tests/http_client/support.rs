@@ -27,7 +27,7 @@ pub(crate) fn request(method: &str, fields: Fields) -> Request<()> {
 
 pub(crate) fn response(status: u16, fields: Fields) -> Response<()> {
     let start = Response::builder().status(status);
-    fields.iter().fold(start, |response, (name, value)| response.header(*name, *value)).body(()).unwrap()
+    fields.iter().fold(start, |response, (name, value)| response.header(*name, value.as_bytes())).body(()).unwrap()
 }
 
 pub(crate) fn attempts<B>(response: &Response<B>) -> (u32, StopReason) {

@@ -1,9 +1,12 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
-use tower::{BoxError, Layer, ServiceBuilder, ServiceExt};
+use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt};
 use tower_steady::error::{StoreError, StoreErrorKind};
 use tower_steady::retry::{Decision, Retryable};
+use tower_steady::idempotency::{IdempotencyLayer, MemoryStore};
+use tower_steady::rate_limit::{Bucket, Quota};
+use tower_steady::single_flight::SingleFlightLayer;
 use tower_steady::testing::{MockService, Reply};
 use tower_steady::timeout::TimeoutLayer;
 
@@ -65,4 +68,47 @@ fn the_outermost_known_cause_decides() {
     assert_eq!(decide(io::Error::other(Busy).into()), Decision::Retry);
     assert_eq!(decide(StoreError::new(StoreErrorKind::Unreadable, Busy).into()), Decision::Stop);
     assert_eq!(decide(StoreError::new(StoreErrorKind::Full, Declined).into()), Decision::Retry);
+}
+
+#[test]
+fn a_rate_limit_refusal_is_retried_after_its_delay() {
+    let bench = Bench::new();
+    let bucket = Bucket::builder(Quota::per_minute(2)).clock(bench.executor.clock()).build();
+    bucket.try_acquire_n(2).unwrap();
+    let refusal = bucket.try_acquire().unwrap_err();
+    assert_eq!(Decision::for_boxed::<Fault>(&refusal.into()), Decision::RetryAfter(ms(30_000)));
+    assert_eq!(Decision::for_error(&bucket.try_acquire_n(3).unwrap_err()), Decision::Stop);
+}
+
+/// What retry makes of the error of the second of two calls, while the first takes 100 ms to fail.
+fn second_call<S>(bench: &Bench, layer: impl Layer<MockService<u8, (), Fault>, Service = S>, fault: Fault, requests: [u8; 2]) -> Decision
+where
+    S: Service<u8, Response = (), Error = BoxError> + Clone,
+{
+    let service = layer.layer(MockService::script(bench.executor.clock(), [Reply::err(fault).after(ms(100))]));
+    let calls = futures::future::join_all(requests.map(|request| service.clone().oneshot(request)));
+    Decision::for_boxed::<Fault>(&bench.executor.block_on(calls).remove(1).unwrap_err())
+}
+
+#[test]
+fn idempotent_work_in_progress_is_retried_and_a_mismatch_is_not() {
+    let bench = Bench::new();
+    let layer = || {
+        IdempotencyLayer::builder(MemoryStore::new(), |_: &u8| Some("key"))
+            .fingerprint(|request: &u8| *request)
+            .max_wait(ms(10))
+            .clock(bench.executor.clock())
+            .build()
+    };
+    assert_eq!(second_call(&bench, layer(), Declined, [1, 1]), Decision::Retry);
+    assert_eq!(second_call(&bench, layer(), Busy, [1, 2]), Decision::Stop);
+}
+
+#[test]
+fn a_flights_wait_is_retried_and_its_shared_error_is_judged_as_itself() {
+    let bench = Bench::new();
+    let flight = || SingleFlightLayer::builder(|n: &u8| Some(*n)).clock(bench.executor.clock());
+    assert_eq!(second_call(&bench, flight().max_wait(ms(10)).build(), Declined, [1, 1]), Decision::Retry);
+    assert_eq!(second_call(&bench, flight().share_errors(true).build(), Declined, [1, 1]), Decision::Stop);
+    assert_eq!(second_call(&bench, flight().share_errors(true).build(), Busy, [1, 1]), Decision::Retry);
 }

@@ -48,6 +48,8 @@ mod buffer_response;
 mod grpc;
 mod http_date;
 mod idempotency_key;
+mod pace;
+mod remember;
 #[cfg(feature = "reqwest-0_13")]
 mod reqwest_adapter;
 mod retry;
@@ -57,6 +59,8 @@ use http::{HeaderMap, HeaderName};
 
 pub use buffer_response::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
 pub use idempotency_key::{IdempotencyKey, IdempotencyKeyBuilder, IdempotencyKeyLayer};
+pub use pace::{Pace, PaceBuilder, PaceFuture, PaceLayer};
+pub use remember::{Remember, RememberBuilder, RememberFuture, RememberLayer};
 #[cfg(feature = "reqwest-0_13")]
 pub use reqwest_adapter::{
     Reqwest, ReqwestFuture, ReqwestLayer, ReqwestTransport, ReqwestTransportFuture,

@@ -50,7 +50,7 @@ impl<B> Replay<B> {
         Self(Source::Recorded(Box::new((Recording::new(body), wrap))))
     }
 
-    pub(super) fn first_body(&mut self, max_bytes: usize) -> B {
+    pub(crate) fn first_body(&mut self, max_bytes: usize) -> B {
         if let Source::Recorded(recorder) = &self.0 {
             return recorder.first_body(max_bytes);
         }
@@ -64,7 +64,7 @@ impl<B> Replay<B> {
         }
     }
 
-    pub(super) fn next_body(&self) -> Option<B> {
+    pub(crate) fn next_body(&self) -> Option<B> {
         match &self.0 {
             Source::Cloned(body, clone) => Some(clone(body)),
             #[cfg(feature = "reqwest-0_13")]

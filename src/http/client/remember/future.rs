@@ -1,0 +1,144 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use http::request::Parts;
+use http::{Request, Response};
+use http_body::Body as HttpBody;
+use parking_lot::Mutex;
+use pin_project_lite::pin_project;
+use tower::util::Oneshot;
+use tower::{BoxError, Service};
+
+use super::exchange::{Exchange, Unsent};
+use super::layer::Shared;
+use crate::http::client::{Replay, RequestBody, key_in};
+use crate::http::header::is_grpc;
+use crate::http::{Body, Buffering, ReadBody, StoredResponse};
+use crate::idempotency::engine::{Call, Outcome, ReadyService};
+use crate::key::{Key, KeyWriter, ToKey};
+use crate::util::opaque_debug;
+
+/// Fields that differ between two sendings of one request and do not change the answer.
+const INCIDENTAL: [&str; 5] = ["traceparent", "tracestate", "baggage", "x-request-id", "x-correlation-id"];
+
+pin_project! {
+    /// The future of [`Remember`](super::Remember).
+    #[must_use = "futures do nothing unless polled"]
+    pub struct RememberFuture<S, B, R>
+    where
+        S: Service<Request<B>, Response = Response<R>>,
+        S: Clone,
+        S::Error: Into<BoxError>,
+        R: HttpBody,
+    {
+        #[pin]
+        state: State<S, B, S::Future, Call<StoredResponse, Exchange<S, B>>>,
+    }
+}
+
+pin_project! {
+    #[project = StateProjection]
+    enum State<S: Service<Request<B>>, B, F, C> {
+        Passing { #[pin] call: F },
+        Reading { body: ReadBody<B>, waiting: Option<Waiting<S, B>> },
+        Keyed { call: C, request: Unsent<B>, spare: S },
+        SendingAnyway { #[pin] call: Oneshot<S, Request<B>> },
+    }
+}
+
+struct Waiting<S, B> {
+    inner: ReadyService<S>,
+    head: Parts,
+    replay: Replay<B>,
+    shared: Arc<Shared>,
+}
+
+impl<S, B, R> RememberFuture<S, B, R>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+    B: RequestBody + HttpBody,
+    R: HttpBody,
+{
+    pub(super) fn new(ready: &mut S, request: Request<B>, shared: &Arc<Shared>) -> Self {
+        let max_bytes = shared.terms.max_request_body;
+        let fits = request.body().size_hint().upper().is_some_and(|size| size <= max_bytes as u64);
+        let has_key = key_in(request.headers(), &shared.terms.key_header).is_some();
+        // A gRPC failure has status 200, so it would be remembered as a success.
+        if !has_key || !fits || is_grpc(request.headers()) {
+            return Self { state: State::Passing { call: ready.call(request) } };
+        }
+        let (head, body) = request.into_parts();
+        let mut replay = body.into_replay();
+        let body = ReadBody::new(replay.first_body(usize::MAX), max_bytes);
+        let waiting = Waiting { inner: ReadyService::take(ready), head, replay, shared: shared.clone() };
+        Self { state: State::Reading { body, waiting: Some(waiting) } }
+    }
+}
+
+impl<S, B, R> Future for RememberFuture<S, B, R>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+    B: HttpBody<Error: Into<BoxError>>,
+    R: HttpBody,
+{
+    type Output = Result<Response<Body<R>>, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut state = self.project().state;
+        let sent = loop {
+            let next = match state.as_mut().project() {
+                StateProjection::Passing { call } => break ready!(call.poll(cx)),
+                StateProjection::SendingAnyway { call } => break ready!(call.poll(cx)),
+                StateProjection::Reading { body, waiting } => {
+                    let Poll::Ready(read) = Pin::new(body).poll(cx) else {
+                        waiting.iter_mut().for_each(|waiting| waiting.inner.stand_by());
+                        return Poll::Pending;
+                    };
+                    let Waiting { inner, head, replay, shared } = waiting.take().expect("polled after completion");
+                    let (contents, body) = match (read, replay.next_body()) {
+                        (Buffering::Complete(contents), Some(body)) => (contents, body),
+                        (Buffering::Failed { error, .. }, _) => return Poll::Ready(Err(error.into())),
+                        _ => return Poll::Ready(Err("the request's body is longer than it declared".into())),
+                    };
+                    let key = Key::new((Identity(&head, &shared), contents.data));
+                    let request = Arc::new(Mutex::new(Some(Request::from_parts(head, body))));
+                    let (spare, engine) = (inner.service.clone(), shared.engine.clone());
+                    let work = Exchange { inner, request: request.clone(), shared };
+                    State::Keyed { call: Call::new(engine, key, None, work), request, spare }
+                }
+                StateProjection::Keyed { call, request, spare } => match ready!(call.poll(cx)) {
+                    Outcome::Ran(answer) => return Poll::Ready(answer),
+                    Outcome::Replayed(stored) => return Poll::Ready(Ok(stored.replay())),
+                    Outcome::Refused(error) => {
+                        let request = request.lock().take().ok_or(error)?;
+                        State::SendingAnyway { call: Oneshot::new(spare.clone(), request) }
+                    }
+                },
+            };
+            state.set(next);
+        };
+        Poll::Ready(sent.map(|response| response.map(Body::new)).map_err(Into::into))
+    }
+}
+
+opaque_debug!(RememberFuture<S, B, R>
+    where S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone, R: HttpBody);
+
+/// All of a request's head that could change the answer. Any header may be a credential.
+struct Identity<'a>(&'a Parts, &'a Shared);
+
+impl ToKey for Identity<'_> {
+    fn write_key(&self, out: &mut KeyWriter) {
+        let Self(Parts { method, uri, headers, .. }, shared) = self;
+        let key_header = &shared.terms.key_header;
+        (method.as_str(), uri.to_string(), key_in(headers, key_header).unwrap_or_default()).write_key(out);
+        let mut fields: Vec<_> = headers
+            .iter()
+            .filter(|(name, _)| *name != key_header && !INCIDENTAL.contains(&name.as_str()))
+            .map(|(name, value)| (name.as_str(), value))
+            .collect();
+        fields.sort_by_key(|(name, _)| *name);
+        fields.iter().for_each(|field| field.write_key(out));
+    }
+}

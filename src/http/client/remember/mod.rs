@@ -1,0 +1,10 @@
+//! A client's adapter over the idempotency engine.
+
+mod exchange;
+mod future;
+mod layer;
+mod service;
+
+pub use future::RememberFuture;
+pub use layer::{RememberBuilder, RememberLayer};
+pub use service::Remember;
