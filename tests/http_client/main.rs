@@ -3,6 +3,7 @@
 
 mod bodies;
 mod buffering;
+mod end_to_end;
 mod grpc;
 mod keys;
 mod loopback;

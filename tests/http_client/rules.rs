@@ -102,7 +102,7 @@ fn the_rule_can_be_extended_or_replaced_but_stays_safe() {
         })
     };
     let waits = |fields| answered(replaced(), request("GET", &[]), response(503, fields)).0;
-    assert_eq!(waits(&[]), []);
+    assert_eq!(waits(&[]).len(), 0);
     assert_eq!(waits(&[("x-later", "")]), [ms(700); 2]);
     assert_eq!(waits(&[("x-later", ""), ("retry-after", "1")]), [ms(1000); 2]);
     assert_eq!(retries_after(replaced(), "GET", || ErrorKind::InvalidData.into()), 2);

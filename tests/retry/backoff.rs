@@ -8,6 +8,8 @@ use tower_steady::retry::{Jitter, RetryPolicy};
 use crate::support::Fault::{Busy, BusyFor};
 use crate::support::{Bench, exact, ms};
 
+const NO_WAITS: [Duration; 0] = [];
+
 #[test]
 fn the_default_is_three_attempts_with_full_jitter_from_100_ms_to_5_s() {
     let spelled_out = RetryPolicy::new()
@@ -44,7 +46,7 @@ fn constant_and_listed_delays_are_used_as_given() {
 #[test]
 fn zero_or_one_attempt_is_one_attempt() {
     assert_eq!(exact().max_attempts(0), exact().max_attempts(1));
-    assert_eq!(Bench::new().waits(exact().max_attempts(0), Busy), []);
+    assert_eq!(Bench::new().waits(exact().max_attempts(0), Busy), NO_WAITS);
 }
 
 #[test]
@@ -105,7 +107,7 @@ fn the_time_limit_is_checked_before_each_sleep() {
     assert_eq!(bench.executor.elapsed(), ms(300), "it does not sleep only to give up");
     assert_eq!(bench.last_event(), "retry: gave_up reason=max_elapsed attempt=3");
     assert_eq!(bench.waits(policy.clone().max_elapsed(ms(700)), Busy), [100, 200, 400].map(ms));
-    assert_eq!(bench.waits(policy.constant(ms(0)).max_elapsed(ms(0)), Busy), []);
+    assert_eq!(bench.waits(policy.constant(ms(0)).max_elapsed(ms(0)), Busy), NO_WAITS);
 }
 
 #[test]
@@ -128,12 +130,12 @@ fn jitter_goes_on_top_of_the_servers_delay_and_within_the_time_left() {
 #[test]
 fn a_servers_delay_that_is_too_long_ends_the_retries_at_once() {
     let bench = Bench::new();
-    assert_eq!(bench.waits(exact(), BusyFor(ms(60_001))), []);
+    assert_eq!(bench.waits(exact(), BusyFor(ms(60_001))), NO_WAITS);
     assert_eq!(bench.last_event(), "retry: gave_up reason=max_server_delay attempt=1");
-    assert_eq!(bench.waits(exact().max_elapsed(ms(999)), BusyFor(ms(1000))), []);
+    assert_eq!(bench.waits(exact().max_elapsed(ms(999)), BusyFor(ms(1000))), NO_WAITS);
     assert_eq!(bench.last_event(), "retry: gave_up reason=max_elapsed attempt=1");
-    assert_eq!(bench.waits(exact().max_server_delay(ms(5)), BusyFor(ms(6))), []);
-    assert_eq!(bench.waits(exact().max_server_delay(Duration::MAX), BusyFor(Duration::MAX)), []);
+    assert_eq!(bench.waits(exact().max_server_delay(ms(5)), BusyFor(ms(6))), NO_WAITS);
+    assert_eq!(bench.waits(exact().max_server_delay(Duration::MAX), BusyFor(Duration::MAX)), NO_WAITS);
     assert_eq!(bench.executor.elapsed(), ms(0));
     assert_eq!(bench.waits(exact(), BusyFor(ms(60_000))), [ms(60_000); 2]);
 }

@@ -8,6 +8,7 @@ use tower::{Layer, ServiceExt};
 
 use super::*;
 
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, which loopback does not need")]
 fn client() -> ClientBuilder {
     let _ = rustls::crypto::ring::default_provider().install_default();
     Client::builder().no_proxy().tls_certs_only([])
@@ -93,7 +94,8 @@ async fn a_bad_certificate_is_not_retried() {
     let transport = following();
     let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
-    let config = rustls::ServerConfig::builder().with_no_client_auth();
+    let provider = rustls::crypto::CryptoProvider::get_default().unwrap().clone();
+ let config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let tls = TlsAcceptor::from(Arc::new(config.with_single_cert(vec![own.cert.der().clone()], key.into()).unwrap()));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("https://{}/", listener.local_addr().unwrap());

@@ -75,7 +75,7 @@ where
                 }
             };
             let terms = &this.shared.terms;
-            let deadline = terms.clock.sleep(terms.max_buffer_time);
+            let deadline = terms.clock.sleep(terms.max_response_wait);
             *this.reading = Some((head, ReadBody::new(body, terms.max_response_body).until(deadline)));
         }
         let read = ready!(Pin::new(&mut this.reading.as_mut().expect("set above").1).poll(cx));

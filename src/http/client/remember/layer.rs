@@ -20,7 +20,7 @@ pub(super) struct Terms {
     pub(super) key_header: HeaderName,
     pub(super) max_request_body: usize,
     pub(super) max_response_body: usize,
-    pub(super) max_buffer_time: Duration,
+    pub(super) max_response_wait: Duration,
     pub(super) clock: Clock,
 }
 
@@ -64,7 +64,7 @@ impl RememberLayer {
                 key_header: IDEMPOTENCY_KEY,
                 max_request_body: MIB,
                 max_response_body: MIB,
-                max_buffer_time: Duration::from_secs(1),
+                max_response_wait: Duration::from_secs(1),
                 clock: Clock::system(),
             },
             hooks: Hooks::new("remember"),
@@ -143,8 +143,8 @@ impl RememberBuilder {
     }
 
     /// How long a response's body may take (default 1 s). A slower one streams through.
-    pub fn max_buffer_time(mut self, max: Duration) -> Self {
-        self.terms.max_buffer_time = max;
+    pub fn max_response_wait(mut self, max: Duration) -> Self {
+        self.terms.max_response_wait = max;
         self
     }
 
