@@ -23,7 +23,10 @@ use tower_steady::timeout::TimeoutLayer;
 async fn main() -> ExitCode {
     run().await.unwrap_or_else(|error| {
         let causes = std::iter::successors(error.source(), |cause| cause.source());
-        eprintln!("error: {}", causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}")));
+        eprintln!(
+            "error: {}",
+            causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
+        );
         ExitCode::FAILURE
     })
 }
@@ -57,7 +60,8 @@ async fn run() -> Result<ExitCode, BoxError> {
 
 fn request_from_arguments(client: &Client) -> Result<Request, BoxError> {
     let arguments = std::env::args_os().skip(1).map(|argument| argument.into_string());
-    let arguments: Vec<_> = arguments.collect::<Result<_, _>>().map_err(|_| "an argument is not UTF-8")?;
+    let arguments: Vec<_> =
+        arguments.collect::<Result<_, _>>().map_err(|_| "an argument is not UTF-8")?;
     let (method, url, body) = match &arguments[..] {
         [method, url] => (method, url, None),
         [method, url, body] => (method, url, Some(body)),
@@ -65,7 +69,8 @@ fn request_from_arguments(client: &Client) -> Result<Request, BoxError> {
     };
     let mut request = client.request(method.to_uppercase().parse()?, url);
     if let Some(body) = body {
-        serde_json::from_str::<serde::de::IgnoredAny>(body).map_err(|error| format!("the body is not JSON: {error}"))?;
+        serde_json::from_str::<serde::de::IgnoredAny>(body)
+            .map_err(|error| format!("the body is not JSON: {error}"))?;
         request = request.header(CONTENT_TYPE, "application/json").body(body.clone());
     }
     Ok(request.build()?)

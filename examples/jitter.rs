@@ -78,15 +78,21 @@ struct Point {
 fn measure(jitter: Jitter, clients: u32) -> Point {
     // The original's base is 5 ms, which it doubles before the first retry unless decorrelated.
     let base = Duration::from_millis(if jitter == Jitter::Decorrelated { 5 } else { 10 });
-    let policy = RetryPolicy::new().max_attempts(u32::MAX).exponential(base, Duration::from_secs(2)).jitter(jitter);
+    let policy = RetryPolicy::new()
+        .max_attempts(u32::MAX)
+        .exponential(base, Duration::from_secs(2))
+        .jitter(jitter);
     let mut point = Point { clients, calls: 0.0, seconds: 0.0 };
     for seed in 0..u64::from(RUNS) {
         let executor = MiniExecutor::seeded(seed);
         let network = RefCell::new(StdRng::seed_from_u64(seed));
-        let row = Rc::new(Row { clock: executor.clock(), network, version: 0.into(), writes: 0.into() });
-        let retry = RetryLayer::builder(policy.clone()).budget(Budget::unlimited()).clock(executor.clock());
+        let row =
+            Rc::new(Row { clock: executor.clock(), network, version: 0.into(), writes: 0.into() });
+        let retry =
+            RetryLayer::builder(policy.clone()).budget(Budget::unlimited()).clock(executor.clock());
         let service = retry.build().layer(service_fn(Row::update));
-        let _tasks: Vec<_> = (0..clients).map(|_| executor.spawn(service.clone().oneshot(row.clone()))).collect();
+        let _tasks: Vec<_> =
+            (0..clients).map(|_| executor.spawn(service.clone().oneshot(row.clone()))).collect();
         executor.run();
         assert_eq!(row.version.get(), clients);
         point.calls += f64::from(row.writes.get()) / f64::from(RUNS);
@@ -100,7 +106,9 @@ fn main() -> Result<(), BoxError> {
     let lines = JITTERS.map(|(jitter, _)| {
         let points = (10..=MOST_CLIENTS).step_by(10).map(|clients| measure(jitter, clients));
         let name = format!("{jitter:?}");
-        let print = |Point { clients, calls, seconds }: &Point| println!("{name:<14}{clients:>8}{calls:>8.0}{seconds:>10.2}");
+        let print = |Point { clients, calls, seconds }: &Point| {
+            println!("{name:<14}{clients:>8}{calls:>8.0}{seconds:>10.2}")
+        };
         points.inspect(print).collect()
     });
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/jitter.svg");
@@ -111,7 +119,10 @@ fn main() -> Result<(), BoxError> {
 
 fn chart(lines: &[Vec<Point>; 4]) -> Result<String, fmt::Error> {
     let mut svg = String::new();
-    writeln!(svg, "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 900 390' font-family='sans-serif' font-size='13'>")?;
+    writeln!(
+        svg,
+        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 900 390' font-family='sans-serif' font-size='13'>"
+    )?;
     writeln!(svg, "<rect width='900' height='390' fill='white'/>")?;
     panel(&mut svg, 60, "Write calls (log scale)", lines, |point| point.calls)?;
     panel(&mut svg, 510, "Completion time (seconds, log scale)", lines, |point| point.seconds)?;
@@ -123,9 +134,16 @@ fn chart(lines: &[Vec<Point>; 4]) -> Result<String, fmt::Error> {
 }
 
 /// The vertical axis is logarithmic, since no jitter is far off the others' scale.
-fn panel(svg: &mut String, left: u32, title: &str, lines: &[Vec<Point>; 4], value: fn(&Point) -> f64) -> fmt::Result {
+fn panel(
+    svg: &mut String,
+    left: u32,
+    title: &str,
+    lines: &[Vec<Point>; 4],
+    value: fn(&Point) -> f64,
+) -> fmt::Result {
     let powers = || lines.iter().flatten().map(|point| value(point).log10());
-    let (low, high) = (powers().fold(f64::MAX, f64::min).floor(), powers().fold(f64::MIN, f64::max).ceil());
+    let (low, high) =
+        (powers().fold(f64::MAX, f64::min).floor(), powers().fold(f64::MIN, f64::max).ceil());
     let x = |clients: u32| left + clients * 360 / 200;
     let y = |power: f64| 300.0 - 260.0 * (power - low) / (high - low);
 
@@ -133,7 +151,12 @@ fn panel(svg: &mut String, left: u32, title: &str, lines: &[Vec<Point>; 4], valu
     for power in low as i32..=high as i32 {
         let (y, label) = (y(power.into()), 10_f64.powi(power));
         writeln!(svg, "<path d='M{left} {y:.1}h360' stroke='#dddddd'/>")?;
-        writeln!(svg, "<text x='{}' y='{:.1}' text-anchor='end'>{label}</text>", left - 6, y + 4.0)?;
+        writeln!(
+            svg,
+            "<text x='{}' y='{:.1}' text-anchor='end'>{label}</text>",
+            left - 6,
+            y + 4.0
+        )?;
     }
     for clients in (0..=200).step_by(50) {
         writeln!(svg, "<text x='{}' y='320' text-anchor='middle'>{clients}</text>", x(clients))?;
@@ -141,8 +164,13 @@ fn panel(svg: &mut String, left: u32, title: &str, lines: &[Vec<Point>; 4], valu
     writeln!(svg, "<text x='{}' y='340' text-anchor='middle'>Competing clients</text>", x(100))?;
     for (points, (_, colour)) in lines.iter().zip(JITTERS) {
         let place = |point| format!("{:.1}", y(value(point).log10()));
-        let path: Vec<_> = points.iter().map(|point| format!("{},{}", x(point.clients), place(point))).collect();
-        writeln!(svg, "<polyline points='{}' fill='none' stroke='{colour}' stroke-width='2'/>", path.join(" "))?;
+        let path: Vec<_> =
+            points.iter().map(|point| format!("{},{}", x(point.clients), place(point))).collect();
+        writeln!(
+            svg,
+            "<polyline points='{}' fill='none' stroke='{colour}' stroke-width='2'/>",
+            path.join(" ")
+        )?;
     }
     Ok(())
 }

@@ -27,12 +27,14 @@ fn main() -> Result<(), BoxError> {
     let stack = ServiceBuilder::new()
         .layer(IdempotencyKeyLayer::new())
         .layer(RetryLayer::new(RetryPolicy::new()));
-    let charge = || Request::post("/charges").header("host", "localhost").body("amount=5".to_owned());
+    let charge =
+        || Request::post("/charges").header("host", "localhost").body("amount=5".to_owned());
 
     let on_smol = stack.service(service_fn(|request| send_with_hyper(address, request)));
     report("hyper on smol", &smol::block_on(on_smol.oneshot(charge()?))?);
 
-    let blocking = stack.service(service_fn(|request| async move { send_blocking(address, &request) }));
+    let blocking =
+        stack.service(service_fn(|request| async move { send_blocking(address, &request) }));
     report("blocking", &block_on(blocking.oneshot(charge()?))?);
     Ok(())
 }
@@ -42,7 +44,10 @@ fn report<B>(transport: &str, response: &Response<B>) {
     println!("{transport}: {} after {attempts} attempts", response.status());
 }
 
-async fn send_with_hyper(address: SocketAddr, request: Request<String>) -> Result<Response<Incoming>, BoxError> {
+async fn send_with_hyper(
+    address: SocketAddr,
+    request: Request<String>,
+) -> Result<Response<Incoming>, BoxError> {
     let socket = FuturesIo::new(TcpStream::connect(address).await?);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
     smol::spawn(connection).detach();
@@ -50,7 +55,10 @@ async fn send_with_hyper(address: SocketAddr, request: Request<String>) -> Resul
 }
 
 /// Stands in for a blocking HTTP library. It knows only enough HTTP/1.0 for the server below.
-fn send_blocking(address: SocketAddr, request: &Request<String>) -> Result<Response<String>, BoxError> {
+fn send_blocking(
+    address: SocketAddr,
+    request: &Request<String>,
+) -> Result<Response<String>, BoxError> {
     let mut socket = std::net::TcpStream::connect(address)?;
     write!(socket, "{} {} HTTP/1.0\r\n", request.method(), request.uri())?;
     for (name, value) in request.headers() {
@@ -61,9 +69,12 @@ fn send_blocking(address: SocketAddr, request: &Request<String>) -> Result<Respo
     let mut reply = String::new();
     socket.read_to_string(&mut reply)?;
     let (head, body) = reply.split_once("\r\n\r\n").ok_or("the reply was cut off")?;
-    let status = Response::builder().status(head.split(' ').nth(1).ok_or("the reply has no status")?);
+    let status =
+        Response::builder().status(head.split(' ').nth(1).ok_or("the reply has no status")?);
     let fields = head.lines().skip(1).filter_map(|line| line.split_once(": "));
-    Ok(fields.fold(status, |response, (name, value)| response.header(name, value)).body(body.to_owned())?)
+    Ok(fields
+        .fold(status, |response, (name, value)| response.header(name, value))
+        .body(body.to_owned())?)
 }
 
 /// Refuses every other request.

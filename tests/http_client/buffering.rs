@@ -24,7 +24,9 @@ fn whole() -> Download {
 }
 
 fn cut_off() -> Download {
-    BoxBody::new(StreamBody::new(chunks().chain(stream::iter([Err(io::ErrorKind::UnexpectedEof.into())]))))
+    BoxBody::new(StreamBody::new(
+        chunks().chain(stream::iter([Err(io::ErrorKind::UnexpectedEof.into())])),
+    ))
 }
 
 fn stalled() -> Download {
@@ -34,7 +36,8 @@ fn stalled() -> Download {
 /// The times of the attempts in ms, and the body of the last.
 fn fetch(max_bytes: usize, replies: Vec<Response<Download>>) -> (Vec<u128>, Option<Bytes>) {
     let executor = MiniExecutor::new();
-    let mock = MockService::script(executor.clock(), replies.into_iter().map(Reply::<_, io::Error>::ok));
+    let mock =
+        MockService::script(executor.clock(), replies.into_iter().map(Reply::<_, io::Error>::ok));
     let service = ServiceBuilder::new()
         .layer(retry().clock(executor.clock()).build())
         .layer(TimeoutLayer::builder(ms(1000)).clock(executor.clock()).build())

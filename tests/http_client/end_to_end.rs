@@ -40,7 +40,8 @@ fn a_thousand_keyed_posts_over_a_lossy_network_make_a_thousand_charges() {
         .rule("all", |_: &Parts| Some("all"), Quota::per_second(100))
         .on_event(move |event| *refused.lock().unwrap() += u32::from(event.label() == "refused"));
     let store = MemoryStore::builder().clock(clock.clone()).build();
-    let once = server::IdempotencyLayer::builder(store, server::Scope::public(), executor.spawner());
+    let once =
+        server::IdempotencyLayer::builder(store, server::Scope::public(), executor.spawner());
     let network = LossyLayer::builder(clock.clone(), executor.spawner())
         .max_delay(ms(20))
         .chance(NetworkFault::LoseReply, 0.2)
@@ -65,7 +66,8 @@ fn a_thousand_keyed_posts_over_a_lossy_network_make_a_thousand_charges() {
         .map(|order| {
             let (api, order) = (api.clone(), format!("order {order}"));
             executor.spawn(async move {
-                let response = api.oneshot(Request::post("/charges").body(Full::from(order.clone()))?).await?;
+                let response =
+                    api.oneshot(Request::post("/charges").body(Full::from(order.clone()))?).await?;
                 let made = attempts(&response).0;
                 assert_eq!(response.into_body().collect().await?.to_bytes(), order);
                 Ok::<_, BoxError>(made)

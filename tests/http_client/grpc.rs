@@ -20,19 +20,28 @@ fn safe() -> RetryBuilder {
 
 #[test]
 fn only_methods_that_the_user_named_are_repeated() {
-    let ending = |builder| answered(builder, request("POST", &[GRPC]), response(200, &[UNAVAILABLE])).1;
+    let ending =
+        |builder| answered(builder, request("POST", &[GRPC]), response(200, &[UNAVAILABLE])).1;
     assert_eq!(ending(retry()), UnsafeToRepeat);
     assert_eq!(ending(retry().safe_grpc_method("pay.Bank/Char")), UnsafeToRepeat);
     assert_eq!(ending(safe()), MaxAttempts);
-    assert_eq!(ending(retry().safe_grpc_method("/pay.Bank/Charge").safe_grpc_method("a/b")), MaxAttempts);
+    assert_eq!(
+        ending(retry().safe_grpc_method("/pay.Bank/Charge").safe_grpc_method("a/b")),
+        MaxAttempts
+    );
 }
 
 #[test]
 fn unavailable_is_retried_and_resource_exhausted_only_with_a_pushback() {
-    let ending = |fields: Fields| answered(safe(), request("POST", &[GRPC]), response(200, fields)).1;
+    let ending =
+        |fields: Fields| answered(safe(), request("POST", &[GRPC]), response(200, fields)).1;
     for code in 0..=16 {
-        let expected = [(0, Succeeded), (14, MaxAttempts)].into_iter().find(|(known, _)| *known == code);
-        assert_eq!(ending(&[("grpc-status", &code.to_string())]), expected.map_or(NotRetryable, |pair| pair.1));
+        let expected =
+            [(0, Succeeded), (14, MaxAttempts)].into_iter().find(|(known, _)| *known == code);
+        assert_eq!(
+            ending(&[("grpc-status", &code.to_string())]),
+            expected.map_or(NotRetryable, |pair| pair.1)
+        );
     }
     assert_eq!(ending(&[("grpc-status", "8"), (PUSHBACK, "5")]), MaxAttempts);
     assert_eq!(ending(&[("grpc-status", "3"), (PUSHBACK, "5")]), NotRetryable);
@@ -63,12 +72,15 @@ fn one_deadline_spans_all_attempts_and_retries_say_which_they_are() {
         let executor = MiniExecutor::new();
         let (sent, seen) = mpsc::channel();
         let mock = MockService::from_fn(executor.clock(), move |request: Request<()>| {
-            let text = |name| request.headers().get(name).map_or("-", |value| value.to_str().unwrap());
-            sent.send(format!("{} {}", text("grpc-previous-rpc-attempts"), text("grpc-timeout"))).unwrap();
+            let text =
+                |name| request.headers().get(name).map_or("-", |value| value.to_str().unwrap());
+            sent.send(format!("{} {}", text("grpc-previous-rpc-attempts"), text("grpc-timeout")))
+                .unwrap();
             Reply::<_, io::Error>::ok(response(200, &[UNAVAILABLE]))
         });
         let service = safe().clock(executor.clock()).build().layer(mock);
-        let last = executor.block_on(service.oneshot(request("POST", &[GRPC, ("grpc-timeout", timeout)])));
+        let last =
+            executor.block_on(service.oneshot(request("POST", &[GRPC, ("grpc-timeout", timeout)])));
         (seen.try_iter().collect::<Vec<_>>().join(", "), attempts(&last.unwrap()).1)
     };
     assert_eq!(run("250m"), ("- 250m, 1 150000u".into(), MaxElapsed));

@@ -10,7 +10,8 @@ use tower_steady::testing::{MiniExecutor, MockService, Reply, block_on};
 use crate::support::{KEY, request, response, retry};
 
 fn sent(layer: IdempotencyKeyLayer, request: Request<()>) -> Request<()> {
-    block_on(layer.layer(service_fn(async |request| Ok::<_, io::Error>(request))).oneshot(request)).unwrap()
+    block_on(layer.layer(service_fn(async |request| Ok::<_, io::Error>(request))).oneshot(request))
+        .unwrap()
 }
 
 #[test]
@@ -36,15 +37,24 @@ fn each_call_gets_its_own_key_for_all_its_attempts() {
 
 #[test]
 fn the_callers_key_is_kept_and_a_blank_one_replaced() {
-    let key = |fields| sent(IdempotencyKeyLayer::new(), request("POST", fields)).headers()["idempotency-key"].clone();
+    let key = |fields| {
+        sent(IdempotencyKeyLayer::new(), request("POST", fields)).headers()["idempotency-key"]
+            .clone()
+    };
     assert_eq!(key(KEY), "order-1");
     assert_eq!(key(&[("idempotency-key", "")]).len(), 36);
 }
 
 #[test]
 fn idempotent_methods_and_grpc_calls_get_no_key() {
-    for request in [request("GET", &[]), request("PUT", &[]), request("POST", &[("content-type", "application/grpc")])] {
-        assert!(!sent(IdempotencyKeyLayer::new(), request).headers().contains_key("idempotency-key"));
+    for request in [
+        request("GET", &[]),
+        request("PUT", &[]),
+        request("POST", &[("content-type", "application/grpc")]),
+    ] {
+        assert!(
+            !sent(IdempotencyKeyLayer::new(), request).headers().contains_key("idempotency-key")
+        );
     }
 }
 

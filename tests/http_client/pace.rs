@@ -25,7 +25,10 @@ fn times_after(builder: PaceBuilder, status: u16, fields: Fields) -> Vec<Duratio
 
 #[test]
 fn all_clones_share_the_quota() {
-    assert_eq!(times_after(PaceLayer::builder(Quota::per_second(2)), 200, &[]), [0, 500, 1000].map(ms));
+    assert_eq!(
+        times_after(PaceLayer::builder(Quota::per_second(2)), 200, &[]),
+        [0, 500, 1000].map(ms)
+    );
 }
 
 #[test]
@@ -65,7 +68,8 @@ fn a_pause_is_bounded() {
 #[test]
 fn inside_retry_each_attempt_takes_a_token() {
     let executor = MiniExecutor::new();
-    let mock = MockService::from_fn(executor.clock(), |_| Reply::<_, io::Error>::ok(response(503, &[])));
+    let mock =
+        MockService::from_fn(executor.clock(), |_| Reply::<_, io::Error>::ok(response(503, &[])));
     let pace = PaceLayer::builder(Quota::per_second(1)).clock(executor.clock()).build();
     let retry = retry().clock(executor.clock()).build();
     let service = ServiceBuilder::new().layer(retry).layer(pace.clone()).service(mock.clone());

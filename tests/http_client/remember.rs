@@ -32,7 +32,8 @@ impl Bench {
             assert!(sent.to_bytes().starts_with(b"amount="));
             let n = calls.fetch_add(1, Ordering::Relaxed);
             let status = statuses.get(n as usize).copied().unwrap_or(201);
-            Reply::ok(response(status, &[]).map(|()| Full::from(format!("#{}", n + 1)))).after(ms(100))
+            Reply::ok(response(status, &[]).map(|()| Full::from(format!("#{}", n + 1))))
+                .after(ms(100))
         });
         Self { client: builder.clock(executor.clock()).build().layer(server), executor }
     }
@@ -63,7 +64,10 @@ fn charge(fields: Fields) -> Request<Upload> {
 fn repeating_a_finished_call_or_making_it_twice_at_once_sends_nothing() {
     let bench = Bench::new(RememberLayer::builder(), &[]);
     assert_eq!(bench.together(3), ["#1", "#1 again", "#1 again"]);
-    assert_eq!(bench.send(charge(&[("idempotency-key", "\"order-1\""), ("traceparent", "x")])), "#1 again");
+    assert_eq!(
+        bench.send(charge(&[("idempotency-key", "\"order-1\""), ("traceparent", "x")])),
+        "#1 again"
+    );
     assert_eq!((bench.client.get_ref().calls(), bench.executor.elapsed()), (1, ms(100)));
 }
 
@@ -148,7 +152,8 @@ fn an_upload_of_unknown_length_is_sent_each_time() {
 fn a_response_that_keeps_streaming_is_handed_over_after_a_second() {
     let executor = MiniExecutor::new();
     let endless = StreamBody::new(futures::stream::pending::<Result<Frame<Bytes>, Infallible>>());
-    let server = MockService::script(executor.clock(), [Reply::<_, io::Error>::ok(Response::new(endless))]);
+    let server =
+        MockService::script(executor.clock(), [Reply::<_, io::Error>::ok(Response::new(endless))]);
     let client = RememberLayer::builder().clock(executor.clock()).build().layer(server);
     executor.block_on(client.oneshot(charge(KEY))).unwrap();
     assert_eq!(executor.elapsed(), ms(1000));

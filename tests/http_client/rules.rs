@@ -5,9 +5,9 @@ use http::{HeaderName, Request, StatusCode};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_steady::error::{StoreError, StoreErrorKind};
 use tower_steady::http::client::{Failure, RetryBuilder, SafeToRepeat};
+use tower_steady::rate_limit::{Bucket, Quota};
 use tower_steady::retry::StopReason::{self, *};
 use tower_steady::retry::{Budget, Decision};
-use tower_steady::rate_limit::{Bucket, Quota};
 use tower_steady::testing::{MiniExecutor, Reply};
 
 use crate::support::{Fields, KEY, answered, exchange, ms, request, response, retry};
@@ -89,7 +89,9 @@ fn should_retry_fields_are_obeyed_within_the_safety_rule() {
 
 #[test]
 fn the_rule_can_be_extended_or_replaced_but_stays_safe() {
-    let extended = || retry().retry_if(|seen| seen.is_retryable() || seen.status() == Some(StatusCode::LOCKED));
+    let extended = || {
+        retry().retry_if(|seen| seen.is_retryable() || seen.status() == Some(StatusCode::LOCKED))
+    };
     assert_eq!(answered(extended(), request("GET", &[]), response(423, &[])).1, MaxAttempts);
     assert_eq!(answered(extended(), request("GET", &[]), response(503, &[])).1, MaxAttempts);
     assert_eq!(answered(extended(), request("GET", &[]), response(404, &[])).1, NotRetryable);

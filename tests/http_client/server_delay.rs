@@ -56,7 +56,10 @@ fn without_a_date_our_own_clock_is_used() {
     let then = MiniExecutor::new().clock().wall_time() + ms(9000);
     assert_eq!(wait(&[("retry-after", &httpdate::fmt_http_date(then))]), ms(9000));
     let unix_time = then.duration_since(UNIX_EPOCH).unwrap().as_secs().to_string();
-    assert_eq!(wait(&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", &unix_time)]), ms(9000));
+    assert_eq!(
+        wait(&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", &unix_time)]),
+        ms(9000)
+    );
 }
 
 #[test]
@@ -105,13 +108,35 @@ fn a_delay_over_the_limit_ends_the_retries_however_large() {
 fn arbitrary_fields_never_panic_or_undercut_the_backoff() {
     let names = ["retry-after", "retry-after-ms", "date", "ratelimit", "x-ratelimit-reset"];
     let pieces = [
-        "0", "7", "99", "9999", "18446744073709551615", ".", "-", ", ", " ", "\"", "é", "y", "ns", "Sun, ",
-        "06 Nov ", "Nov 6 ", "08:49:37 ", "GMT", "\"a\"", ";r=0", ";t=", "remaining=0,reset=",
-        "2001-09-09T01:46:", "Z",
+        "0",
+        "7",
+        "99",
+        "9999",
+        "18446744073709551615",
+        ".",
+        "-",
+        ", ",
+        " ",
+        "\"",
+        "é",
+        "y",
+        "ns",
+        "Sun, ",
+        "06 Nov ",
+        "Nov 6 ",
+        "08:49:37 ",
+        "GMT",
+        "\"a\"",
+        ";r=0",
+        ";t=",
+        "remaining=0,reset=",
+        "2001-09-09T01:46:",
+        "Z",
     ];
     for seed in 0..3000 {
         let mut rng = StdRng::seed_from_u64(seed);
-        let values = names.map(|_| (0..seed % 7).map(|_| *pieces.choose(&mut rng).unwrap()).collect::<String>());
+        let values = names
+            .map(|_| (0..seed % 7).map(|_| *pieces.choose(&mut rng).unwrap()).collect::<String>());
         let mut fields: Vec<_> = names.into_iter().zip(values.iter().map(String::as_str)).collect();
         fields.push(("x-ratelimit-remaining", "0"));
         let run = || answered(retry(), request("GET", &[]), response(429, &fields)).0;

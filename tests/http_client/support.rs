@@ -22,12 +22,20 @@ pub(crate) fn retry() -> RetryBuilder {
 
 pub(crate) fn request(method: &str, fields: Fields) -> Request<()> {
     let start = Request::builder().method(method).uri("/pay.Bank/Charge");
-    fields.iter().fold(start, |request, (name, value)| request.header(*name, *value)).body(()).unwrap()
+    fields
+        .iter()
+        .fold(start, |request, (name, value)| request.header(*name, *value))
+        .body(())
+        .unwrap()
 }
 
 pub(crate) fn response(status: u16, fields: Fields) -> Response<()> {
     let start = Response::builder().status(status);
-    fields.iter().fold(start, |response, (name, value)| response.header(*name, value.as_bytes())).body(()).unwrap()
+    fields
+        .iter()
+        .fold(start, |response, (name, value)| response.header(*name, value.as_bytes()))
+        .body(())
+        .unwrap()
 }
 
 pub(crate) fn attempts<B>(response: &Response<B>) -> (u32, StopReason) {
@@ -54,7 +62,8 @@ pub(crate) fn answered(
     response: Response<()>,
 ) -> (Vec<Duration>, StopReason) {
     let status = response.status();
-    let (waits, result) = exchange::<io::Error>(builder, request, move || Reply::ok(response.clone()));
+    let (waits, result) =
+        exchange::<io::Error>(builder, request, move || Reply::ok(response.clone()));
     let last = result.unwrap();
     let (count, reason) = attempts(&last);
     assert_eq!((last.status(), count as usize), (status, waits.len() + 1));

@@ -135,14 +135,18 @@ fn a_servers_delay_that_is_too_long_ends_the_retries_at_once() {
     assert_eq!(bench.waits(exact().max_elapsed(ms(999)), BusyFor(ms(1000))), NO_WAITS);
     assert_eq!(bench.last_event(), "retry: gave_up reason=max_elapsed attempt=1");
     assert_eq!(bench.waits(exact().max_server_delay(ms(5)), BusyFor(ms(6))), NO_WAITS);
-    assert_eq!(bench.waits(exact().max_server_delay(Duration::MAX), BusyFor(Duration::MAX)), NO_WAITS);
+    assert_eq!(
+        bench.waits(exact().max_server_delay(Duration::MAX), BusyFor(Duration::MAX)),
+        NO_WAITS
+    );
     assert_eq!(bench.executor.elapsed(), ms(0));
     assert_eq!(bench.waits(exact(), BusyFor(ms(60_000))), [ms(60_000); 2]);
 }
 
 #[test]
 fn jitter_parses_from_its_name() {
-    let parsed = ["none", " Full ", "EQUAL", "decorrelated"].map(|name| name.parse::<Jitter>().unwrap());
+    let parsed =
+        ["none", " Full ", "EQUAL", "decorrelated"].map(|name| name.parse::<Jitter>().unwrap());
     assert_eq!(parsed, [Jitter::None, Jitter::Full, Jitter::Equal, Jitter::Decorrelated]);
     assert_eq!("half".parse::<Jitter>().unwrap_err().setting(), "jitter");
 }

@@ -46,7 +46,8 @@ fn the_reserve_refills_at_ten_a_second_up_to_100() {
 #[test]
 fn a_small_reserve_does_not_stop_the_refill() {
     let bench = Bench::new();
-    let layer = eager(&bench, Budget::builder().percent_of_calls(0).reserve(0).per_second(4).build());
+    let layer =
+        eager(&bench, Budget::builder().percent_of_calls(0).reserve(0).per_second(4).build());
     assert_eq!(drain(&bench, &layer), 0);
     bench.executor.advance(ms(249));
     assert_eq!(drain(&bench, &layer), 0);
@@ -121,6 +122,9 @@ fn the_largest_terms_do_not_overflow() {
 #[test]
 fn debug_shows_the_terms() {
     let text = format!("{:?} {:?}", Budget::new(), Budget::unlimited());
-    assert_eq!(text, "Budget { percent_of_calls: 20, per_second: 10, reserve: 100 } Budget::Unlimited");
+    assert_eq!(
+        text,
+        "Budget { percent_of_calls: 20, per_second: 10, reserve: 100 } Budget::Unlimited"
+    );
     assert!(format!("{:?}", RetryLayer::new(exact())).contains("max_attempts: 3"));
 }

@@ -39,10 +39,11 @@ fn a_blocking_closure_follows_the_same_policy() {
     let clock = Clock::custom(SkipsAhead::default());
     let start = clock.now();
     let mut seen = Vec::new();
-    let result = RetryLayer::builder(exact()).clock(clock.clone()).build().run_blocking(|attempt| {
-        seen.push((attempt, clock.now() - start));
-        Err::<(), _>(Busy)
-    });
+    let result =
+        RetryLayer::builder(exact()).clock(clock.clone()).build().run_blocking(|attempt| {
+            seen.push((attempt, clock.now() - start));
+            Err::<(), _>(Busy)
+        });
     assert_eq!(result, Err(Busy));
     assert_eq!(seen, [(1, ms(0)), (2, ms(100)), (3, ms(300))]);
 }
@@ -53,5 +54,8 @@ fn a_policy_alone_retries_closures_with_no_budget() {
     let work = |attempt| if attempt < 500 { Err(Busy) } else { Ok(attempt) };
     assert_eq!(policy.run_blocking(work), Ok(500));
     assert_eq!(block_on(policy.run(|attempt| async move { work(attempt) })), Ok(500));
-    assert_eq!(policy.run_blocking(|attempt| if attempt == 1 { Err(Declined) } else { Ok(()) }), Err(Declined));
+    assert_eq!(
+        policy.run_blocking(|attempt| if attempt == 1 { Err(Declined) } else { Ok(()) }),
+        Err(Declined)
+    );
 }

@@ -1,6 +1,6 @@
+use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::SeedableRng;
 use serde_json::json;
 use tower_steady::retry::{Jitter, RetryPolicy};
 
@@ -60,12 +60,29 @@ fn a_wrong_value_or_an_unknown_field_is_named() {
 
 #[test]
 fn any_text_is_a_duration_or_an_error_that_names_the_field() {
-    let pieces = ["1", "0", "18446744073709551615", "999999999", ".", "-", " ", "s", "ns", "y", "M", "µ", "\n"];
+    let pieces = [
+        "1",
+        "0",
+        "18446744073709551615",
+        "999999999",
+        ".",
+        "-",
+        " ",
+        "s",
+        "ns",
+        "y",
+        "M",
+        "µ",
+        "\n",
+    ];
     for seed in 0..3000 {
         let mut rng = StdRng::seed_from_u64(seed);
         let text: String = (0..seed % 8).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
         let load = || serde_json::from_value::<RetryPolicy>(json!({ "max_elapsed": text }));
         let result = std::panic::catch_unwind(load).unwrap_or_else(|_| panic!("seed {seed}"));
-        assert!(result.err().is_none_or(|error| error.to_string().contains("max_elapsed")), "seed {seed}");
+        assert!(
+            result.err().is_none_or(|error| error.to_string().contains("max_elapsed")),
+            "seed {seed}"
+        );
     }
 }

@@ -32,7 +32,10 @@ fn the_caller_gets_the_last_error() {
     for (last, reason) in [(BusyFor(ms(1)), "max_attempts"), (Declined, "not_retryable")] {
         let bench = Bench::new();
         let replies = [Busy, Busy, last].map(Reply::<(), _>::err);
-        let service = bench.builder(exact()).build().layer(MockService::script(bench.executor.clock(), replies));
+        let service = bench
+            .builder(exact())
+            .build()
+            .layer(MockService::script(bench.executor.clock(), replies));
         assert_eq!(bench.executor.block_on(service.oneshot(())), Err(last));
         assert_eq!(bench.last_event(), format!("retry: gave_up reason={reason} attempt=3"));
     }
@@ -45,7 +48,8 @@ fn a_function_copies_requests_that_are_not_clone() {
     let mock = MockService::from_fn(bench.executor.clock(), |_: Order| Reply::<(), _>::err(Busy));
     let budget = Budget::builder().percent_of_calls(0).per_second(0).reserve(2).build();
     let copy = |order: &Order| (order.0 < 100).then_some(Order(order.0));
-    let service = bench.builder(exact()).copy_request(copy).budget(budget).build().layer(mock.clone());
+    let service =
+        bench.builder(exact()).copy_request(copy).budget(budget).build().layer(mock.clone());
 
     bench.executor.block_on(service.clone().oneshot(Order(100))).unwrap_err();
     assert_eq!(bench.events(), ["retry: gave_up reason=no_copy attempt=1"]);
@@ -69,7 +73,9 @@ fn the_last_attempt_keeps_no_copy() {
 fn each_retry_waits_for_readiness() {
     let bench = Bench::new();
     let mock = always(&bench.executor, Busy);
-    let _call = bench.executor.spawn(bench.builder(exact().max_attempts(2)).build().layer(mock.clone()).oneshot(()));
+    let _call = bench
+        .executor
+        .spawn(bench.builder(exact().max_attempts(2)).build().layer(mock.clone()).oneshot(()));
     bench.executor.run_until_stalled();
     mock.set_ready(false);
     bench.executor.advance(ms(1000));
@@ -93,8 +99,13 @@ fn a_readiness_error_ends_the_call() {
 fn a_sleeping_call_holds_no_permit() {
     let bench = Bench::new();
     let mock = always(&bench.executor, Busy);
-    let service = bench.builder(exact().max_attempts(2)).build().layer(ConcurrencyLimit::new(mock.clone(), 1));
-    bench.executor.block_on(futures::future::join_all([service.clone().oneshot(()), service.oneshot(())]));
+    let service = bench
+        .builder(exact().max_attempts(2))
+        .build()
+        .layer(ConcurrencyLimit::new(mock.clone(), 1));
+    bench
+        .executor
+        .block_on(futures::future::join_all([service.clone().oneshot(()), service.oneshot(())]));
     assert_eq!(mock.call_times(), [0, 0, 100, 100].map(ms));
 }
 

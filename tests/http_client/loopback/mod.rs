@@ -8,8 +8,8 @@ mod over_tonic;
 mod server;
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use server::{REPLY, Server, Step, TIMEOUT};
@@ -43,7 +43,8 @@ impl Stack {
         let retry = RetryLayer::builder(RetryPolicy::new().max_attempts(ATTEMPTS).constant(ms(10)))
             .safe_if(|request| request.headers.contains_key("x-safe"))
             .on_event(move |event| {
-                let is_retry = matches!(event.kind(), EventKind::Retry(RetryEvent::Retrying { .. }));
+                let is_retry =
+                    matches!(event.kind(), EventKind::Retry(RetryEvent::Retrying { .. }));
                 retries.fetch_add(is_retry.into(), Ordering::Relaxed);
             });
         ServiceBuilder::new()

@@ -27,17 +27,29 @@ async fn send(
     ReqwestLayer::new().layer(stack.over(transport)).oneshot(request).await
 }
 
-async fn post(stack: Stack, address: SocketAddr, is_safe: bool, body: Body) -> Result<(), BoxError> {
-    let request = |client: &Client| client.post(format!("http://{address}/")).header(safety_header(is_safe), "").body(body);
+async fn post(
+    stack: Stack,
+    address: SocketAddr,
+    is_safe: bool,
+    body: Body,
+) -> Result<(), BoxError> {
+    let request = |client: &Client| {
+        client.post(format!("http://{address}/")).header(safety_header(is_safe), "").body(body)
+    };
     expect_reply(&send(&stack, following(), request).await?.bytes().await?)
 }
 
-async fn post_from_memory(stack: Stack, address: SocketAddr, is_safe: bool) -> Result<(), BoxError> {
+async fn post_from_memory(
+    stack: Stack,
+    address: SocketAddr,
+    is_safe: bool,
+) -> Result<(), BoxError> {
     post(stack, address, is_safe, payload().into()).await
 }
 
 async fn post_stream(stack: Stack, address: SocketAddr, is_safe: bool) -> Result<(), BoxError> {
-    let chunks: Vec<io::Result<_>> = payload().as_bytes().chunks(1000).map(|chunk| Ok(chunk.to_vec())).collect();
+    let chunks: Vec<io::Result<_>> =
+        payload().as_bytes().chunks(1000).map(|chunk| Ok(chunk.to_vec())).collect();
     post(stack, address, is_safe, Body::wrap_stream(futures::stream::iter(chunks))).await
 }
 
@@ -53,11 +65,14 @@ async fn a_refused_connection_proves_never_sent_only_without_redirects() {
     let (closed, _held) = closed_port();
 
     let (stack, server) = (Stack::default(), Server::start(&[Step::Redirect(closed)]).await);
-    let error = send(&stack, following(), |client| client.post(format!("http://{}/", server.address))).await;
+    let error =
+        send(&stack, following(), |client| client.post(format!("http://{}/", server.address)))
+            .await;
     assert!(error.unwrap_err().downcast_ref::<reqwest::Error>().unwrap().is_connect());
     assert_eq!(stack.attempts(), 1, "the POST was delivered");
 
-    let (stack, direct) = (Stack::default(), ReqwestTransport::without_redirects(client()).unwrap());
+    let (stack, direct) =
+        (Stack::default(), ReqwestTransport::without_redirects(client()).unwrap());
     let error = send(&stack, direct, |client| client.post(format!("http://{closed}/"))).await;
     assert!(error.unwrap_err().downcast_ref::<reqwest::Error>().unwrap().is_connect());
     assert_eq!(stack.attempts(), ATTEMPTS);
@@ -76,7 +91,8 @@ async fn the_response_keeps_its_url_and_gains_the_attempts() {
 #[tokio::test]
 async fn reqwests_own_timeout_applies_to_each_attempt() {
     let (stack, server) = (Stack::default(), Server::start(&[Step::Hang; ATTEMPTS as usize]).await);
-    let request = |client: &Client| client.get(format!("http://{}/", server.address)).timeout(ms(10));
+    let request =
+        |client: &Client| client.get(format!("http://{}/", server.address)).timeout(ms(10));
     let error = send(&stack, following(), request).await.unwrap_err();
     assert!(error.downcast_ref::<reqwest::Error>().unwrap().is_timeout());
     assert_eq!(stack.attempts(), ATTEMPTS);
@@ -95,8 +111,13 @@ async fn a_bad_certificate_is_not_retried() {
     let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
     let provider = rustls::crypto::CryptoProvider::get_default().unwrap().clone();
- let config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    let tls = TlsAcceptor::from(Arc::new(config.with_single_cert(vec![own.cert.der().clone()], key.into()).unwrap()));
+    let config = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
+    let tls = TlsAcceptor::from(Arc::new(
+        config.with_single_cert(vec![own.cert.der().clone()], key.into()).unwrap(),
+    ));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("https://{}/", listener.local_addr().unwrap());
     tokio::spawn(async move { tls.accept(listener.accept().await?.0).await });
@@ -118,7 +139,8 @@ async fn a_host_that_does_not_exist_is_not_retried_but_a_resolver_outage_is() {
     }
 
     for (text, attempts) in LOOKUP_FAILURES {
-        let transport = ReqwestTransport::new(client().dns_resolver(Failing(text)).build().unwrap());
+        let transport =
+            ReqwestTransport::new(client().dns_resolver(Failing(text)).build().unwrap());
         let stack = Stack::default();
         send(&stack, transport, |client| client.get("http://bank.invalid/")).await.unwrap_err();
         assert_eq!(stack.attempts(), attempts, "{text}");

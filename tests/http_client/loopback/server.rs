@@ -74,7 +74,8 @@ impl Server {
     async fn serve(self, socket: tokio::net::TcpStream) {
         let hang_up = Arc::new(Notify::new());
         let signal = hang_up.clone();
-        let handler = hyper::service::service_fn(move |request| self.clone().act(request, signal.clone()));
+        let handler =
+            hyper::service::service_fn(move |request| self.clone().act(request, signal.clone()));
         let builder = auto::Builder::new(TokioExecutor::new());
         tokio::select! {
             _ = builder.serve_connection(TokioIo::new(socket), handler) => {}
@@ -96,9 +97,10 @@ impl Server {
             Step::RefuseStream => return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into()),
             Step::RefuseEarly => response.status(503).body(UnsyncBoxBody::default()),
             #[cfg(feature = "reqwest-0_13")]
-            Step::Redirect(to) => {
-                response.status(303).header("location", format!("http://{to}/")).body(UnsyncBoxBody::default())
-            }
+            Step::Redirect(to) => response
+                .status(303)
+                .header("location", format!("http://{to}/"))
+                .body(UnsyncBoxBody::default()),
             Step::Answer => {
                 let sent = body.collect().await.unwrap().to_bytes();
                 self.answered.lock().unwrap().push(sent);

@@ -64,7 +64,10 @@ where
 {
     type Output = Answer<R>;
 
-    fn poll_job(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Judged<StoredResponse, Answer<R>>> {
+    fn poll_job(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Judged<StoredResponse, Answer<R>>> {
         let this = self.project();
         if this.reading.is_none() {
             let (head, body) = match ready!(this.call.poll(cx)) {
@@ -76,7 +79,8 @@ where
             };
             let terms = &this.shared.terms;
             let deadline = terms.clock.sleep(terms.max_response_wait);
-            *this.reading = Some((head, ReadBody::new(body, terms.max_response_body).until(deadline)));
+            *this.reading =
+                Some((head, ReadBody::new(body, terms.max_response_body).until(deadline)));
         }
         let read = ready!(Pin::new(&mut this.reading.as_mut().expect("set above").1).poll(cx));
         let (head, _) = this.reading.take().expect("set above");

@@ -20,7 +20,8 @@ use crate::key::{Key, KeyWriter, ToKey};
 use crate::util::opaque_debug;
 
 /// Fields that differ between two sendings of one request and do not change the answer.
-const INCIDENTAL: [&str; 5] = ["traceparent", "tracestate", "baggage", "x-request-id", "x-correlation-id"];
+const INCIDENTAL: [&str; 5] =
+    ["traceparent", "tracestate", "baggage", "x-request-id", "x-correlation-id"];
 
 pin_project! {
     /// The future of [`Remember`](super::Remember).
@@ -71,7 +72,8 @@ where
         let (head, body) = request.into_parts();
         let mut replay = body.into_replay();
         let body = ReadBody::new(replay.first_body(usize::MAX), max_bytes);
-        let waiting = Waiting { inner: ReadyService::take(ready), head, replay, shared: shared.clone() };
+        let waiting =
+            Waiting { inner: ReadyService::take(ready), head, replay, shared: shared.clone() };
         Self { state: State::Reading { body, waiting: Some(waiting) } }
     }
 }
@@ -95,11 +97,18 @@ where
                         waiting.iter_mut().for_each(|waiting| waiting.inner.stand_by());
                         return Poll::Pending;
                     };
-                    let Waiting { inner, head, replay, shared } = waiting.take().expect("polled after completion");
+                    let Waiting { inner, head, replay, shared } =
+                        waiting.take().expect("polled after completion");
                     let (contents, body) = match (read, replay.next_body()) {
                         (Buffering::Complete(contents), Some(body)) => (contents, body),
-                        (Buffering::Failed { error, .. }, _) => return Poll::Ready(Err(error.into())),
-                        _ => return Poll::Ready(Err("the request's body is longer than it declared".into())),
+                        (Buffering::Failed { error, .. }, _) => {
+                            return Poll::Ready(Err(error.into()));
+                        }
+                        _ => {
+                            return Poll::Ready(Err(
+                                "the request's body is longer than it declared".into(),
+                            ));
+                        }
                     };
                     let key = Key::new((Identity(&head, &shared), contents.data));
                     let request = Arc::new(Mutex::new(Some(Request::from_parts(head, body))));
@@ -132,7 +141,8 @@ impl ToKey for Identity<'_> {
     fn write_key(&self, out: &mut KeyWriter) {
         let Self(Parts { method, uri, headers, .. }, shared) = self;
         let key_header = &shared.terms.key_header;
-        (method.as_str(), uri.to_string(), key_in(headers, key_header).unwrap_or_default()).write_key(out);
+        (method.as_str(), uri.to_string(), key_in(headers, key_header).unwrap_or_default())
+            .write_key(out);
         let mut fields: Vec<_> = headers
             .iter()
             .filter(|(name, _)| *name != key_header && !INCIDENTAL.contains(&name.as_str()))

@@ -56,7 +56,10 @@ impl RememberLayer {
     /// Like [`new`](Self::new), with settings.
     pub fn builder() -> RememberBuilder {
         RememberBuilder {
-            store: MemoryStore::builder().evict_oldest(true).max_records(10_000).max_bytes(64 * MIB),
+            store: MemoryStore::builder()
+                .evict_oldest(true)
+                .max_records(10_000)
+                .max_bytes(64 * MIB),
             retention: None,
             max_wait: None,
             max_waiters: None,
@@ -160,7 +163,8 @@ impl RememberBuilder {
     #[must_use]
     pub fn build(self) -> RememberLayer {
         let clock = self.hooks.clock.clone();
-        let defaults = Settings::new(self.store.clock(clock.clone()).build(), StoredResponse::heap_size);
+        let defaults =
+            Settings::new(self.store.clock(clock.clone()).build(), StoredResponse::heap_size);
         let engine = Engine::new(Settings {
             hooks: self.hooks,
             retention: self.retention.unwrap_or(defaults.retention),
