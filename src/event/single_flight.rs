@@ -56,9 +56,9 @@ impl SingleFlightEvent {
             Self::Started {} => Summary::new(Severity::Routine, "started"),
             Self::Joined {} => Summary::new(Severity::Routine, "joined"),
             Self::TookOver {} => Summary::new(Severity::Notable, "took_over"),
-            Self::WaitTimedOut { max_wait } => {
-                Summary::new(Severity::Notable, "refused").reason("wait_timed_out").duration(max_wait)
-            }
+            Self::WaitTimedOut { max_wait } => Summary::new(Severity::Notable, "refused")
+                .reason("wait_timed_out")
+                .duration(max_wait),
             Self::TooManyWaiters {} => {
                 Summary::new(Severity::Warning, "refused").reason("too_many_waiters")
             }

@@ -26,7 +26,8 @@ pub struct IdempotencyLayer<Request, V> {
 
 impl<Request, V: Clone + Send + 'static> IdempotencyLayer<Request, V> {
     /// Keeps results in `store`, under the key that `key` gives. A request for which it gives
-    /// `None` passes through. Return a [`Key::scoped`] if callers choose their own keys.
+    /// `None` passes through. Return a [`Key::scoped`] if callers choose their own keys, and a
+    /// [`Key::new`] to use a part of the request without cloning it.
     #[must_use]
     pub fn new<K: ToKey>(
         store: impl IdempotencyStore<V>,

@@ -51,7 +51,11 @@ impl<T> FlightGroup<T> {
 
     /// Like [`new`](Self::new), with more settings.
     pub fn builder() -> FlightGroupBuilder<T> {
-        FlightGroupBuilder { settings: Settings::default(), share_errors: false, value: PhantomData }
+        FlightGroupBuilder {
+            settings: Settings::default(),
+            share_errors: false,
+            value: PhantomData,
+        }
     }
 
     /// Runs `work`, unless a call with this key is running, whose value it then shares.

@@ -50,7 +50,9 @@ mod group;
 mod layer;
 mod service;
 
-pub(crate) use engine::{BoxWork, Flights, Member, Outcome, Settings, flight_counters, flight_setters, work};
+pub(crate) use engine::{
+    BoxWork, Flights, Member, Outcome, Settings, flight_counters, flight_setters, work,
+};
 pub use future::ResponseFuture;
 pub use group::{FlightGroup, FlightGroupBuilder, RunFuture};
 pub use layer::{SingleFlightBuilder, SingleFlightLayer};

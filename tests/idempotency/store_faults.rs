@@ -1,6 +1,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use tower_steady::store::StoreFuture;
+
 use crate::rig::*;
 
 fn store_error(answer: Answer) -> StoreErrorKind {
@@ -186,4 +188,61 @@ fn under_any_store_faults_the_effect_happens_at_most_once() {
         assert!(replicas.iter().all(|once| once.key_count() == 0), "seed {seed}");
         assert_eq!((executor.live_tasks(), executor.live_timers()), (0, 0), "seed {seed}");
     }
+}
+
+#[test]
+fn an_unknown_outcome_that_cannot_be_written_is_left_to_the_lease() {
+    let rig = Rig::new([Reply::err(std::io::ErrorKind::TimedOut.into())]);
+    let layer = rig.layer();
+    rig.store.inject(None);
+    rig.store.inject(StoreFault::Hang);
+    rig.send(&layer, "a").unwrap_err();
+    assert_eq!((rig.executor.elapsed(), rig.log.count("not_recorded")), (secs(2), 0));
+    assert_eq!(kind(rig.send(&layer, "a")), OutcomeUnknown);
+}
+
+/// A store that can read nothing.
+struct FromTheFuture;
+
+fn unreadable<T>() -> StoreFuture<T> {
+    StoreFuture::ready(Err(StoreError::new(StoreErrorKind::Unreadable, "format 2")))
+}
+
+impl IdempotencyStore<u32> for FromTheFuture {
+    fn claim(&self, _: &Claim) -> StoreFuture<Record<u32>> {
+        unreadable()
+    }
+
+    fn renew(&self, _: &Claim) -> StoreFuture<Ack> {
+        unreadable()
+    }
+
+    fn complete(&self, _: &Claim, _: Completion<u32>) -> StoreFuture<Ack> {
+        unreadable()
+    }
+
+    fn release(&self, _: &Claim) -> StoreFuture<()> {
+        unreadable()
+    }
+
+    fn abandon(&self, _: &Claim) -> StoreFuture<()> {
+        unreadable()
+    }
+
+    fn lookup(&self, _: &Key) -> StoreFuture<Option<Record<u32>>> {
+        unreadable()
+    }
+
+    fn clear(&self, _: &Claim) -> StoreFuture<()> {
+        unreadable()
+    }
+}
+
+#[test]
+fn a_record_that_cannot_be_read_is_a_final_error_and_never_a_second_run() {
+    let rig = Rig::new([]);
+    let error = rig.send(&rig.builder_on(FromTheFuture).build(), "a").unwrap_err();
+    assert!(!error.downcast_ref::<IdempotencyError>().unwrap().is_retryable());
+    assert_eq!(store_error(Err(error)), StoreErrorKind::Unreadable);
+    assert_eq!(rig.log.take(), ["store_failed reason=unreadable", "refused reason=store"]);
 }

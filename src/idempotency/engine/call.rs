@@ -180,7 +180,8 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         let attempt = held(&mut self.attempt);
         attempt.engine.emit(IdempotencyEvent::StoreFailed { error: &error });
         attempt.leave(News::Settled);
-        if error.kind() == StoreErrorKind::Full {
+        // Neither answer comes with a grant.
+        if matches!(error.kind(), StoreErrorKind::Full | StoreErrorKind::Unreadable) {
             attempt.owes = Debt::Nothing;
         }
         // The claim may have been granted. With a spawner, dropping the attempt releases it.

@@ -206,9 +206,10 @@ impl<V: Clone + Send + 'static> Settle<V> {
             self.report_unrecorded();
             return Step::Over;
         }
-        // A caller that already has its refusal is not held through one deadline after another.
+        // Where no result is at stake, a caller is not held through one deadline after another.
+        let no_result = self.unused || matches!(self.ending, Ending::Unknown);
         self.tried_enough = self.failures >= INLINE_ATTEMPTS
-            || (self.unused && error.kind() == StoreErrorKind::TimedOut);
+            || (no_result && error.kind() == StoreErrorKind::TimedOut);
         Step::Pausing(engine.clock().sleep(pause))
     }
 

@@ -23,7 +23,8 @@ type Kept<V> = Arc<parking_lot::Mutex<V>>;
 /// it refuses new keys, and goes on answering for the keys that it has.
 ///
 /// It holds `max_records / retention` new keys a second for good: with the defaults, 11 a second,
-/// or 6 if each record takes 1 KiB. Layers that share a store also share their keys.
+/// or 5 if each record takes 1 KiB. Layers that share a store also share their keys. It has a clock
+/// of its own, so on virtual time set that as well as the layer's.
 pub struct MemoryStore<V>(Arc<Shared<V>>);
 
 struct Shared<V> {

@@ -30,7 +30,7 @@ impl Usage {
     }
 
     fn minus(self, less: Self) -> Self {
-        Self { records: self.records - less.records, bytes: self.bytes - less.bytes }
+        Self { records: self.records - less.records, bytes: self.bytes.saturating_sub(less.bytes) }
     }
 
     fn fits(self, max: Self) -> bool {
@@ -70,7 +70,8 @@ impl<V> Slot<V> {
 pub(super) struct Table<V> {
     limits: Limits,
     slots: Slab<Slot<V>>,
-    by_hash: HashTable<usize>,
+    /// With each hash at hand, growing does not have to visit a million slots.
+    by_hash: HashTable<(u64, usize)>,
     live: BTreeSet<(Instant, usize)>,
     /// Apart from the live ones, because they may be dropped for room.
     released: BTreeSet<(Instant, usize)>,
@@ -230,7 +231,7 @@ impl<V: Clone> Visit<'_, V> {
 
     fn find(&mut self, key: &Key) -> Option<usize> {
         let Table { by_hash, slots, .. } = &*self.table;
-        let index = *by_hash.find(self.hash, |&index| slots[index].key == *key)?;
+        let (_, index) = *by_hash.find(self.hash, |&(_, index)| slots[index].key == *key)?;
         if slots[index].entry.expires <= self.now {
             self.remove(index);
             return None;
@@ -251,7 +252,7 @@ impl<V: Clone> Visit<'_, V> {
         let Table { by_hash, slots, .. } = &mut *self.table;
         let (key, hash) = (claim.key().clone(), self.hash);
         let index = slots.insert(Slot { key, hash, value_bytes: 0, entry });
-        by_hash.insert_unique(hash, index, |&index| slots[index].hash);
+        by_hash.insert_unique(hash, (hash, index), |&(hash, _)| hash);
         self.table.book(index, true);
         &self.table.slots[index].entry
     }
@@ -259,7 +260,7 @@ impl<V: Clone> Visit<'_, V> {
     fn remove(&mut self, index: usize) {
         self.table.book(index, false);
         let slot = self.table.slots.remove(index);
-        if let Ok(found) = self.table.by_hash.find_entry(slot.hash, |&other| other == index) {
+        if let Ok(found) = self.table.by_hash.find_entry(slot.hash, |&(_, other)| other == index) {
             found.remove();
         }
         self.removed.push(slot);

@@ -30,7 +30,10 @@ enum Role {
     Holder,
     /// The flight has its work.
     Owner,
-    Waiter { deadline: Instant, timer: Option<Sleep> },
+    Waiter {
+        deadline: Instant,
+        timer: Option<Sleep>,
+    },
     Left,
 }
 
@@ -153,7 +156,8 @@ impl<T: Clone + Send + 'static> Member<T> {
         assert!(!matches!(self.role, Role::Left), "polled after completion");
         let (seat, deadline) = (self.seat, self.deadline());
         loop {
-            let step = self.update(|state, effects| state.step(seat, deadline, cx.waker(), effects));
+            let step =
+                self.update(|state, effects| state.step(seat, deadline, cx.waker(), effects));
             let timing = match step {
                 Step::Collect(finished) => {
                     self.role = Role::Left;

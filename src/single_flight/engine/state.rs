@@ -114,7 +114,12 @@ impl<T> State<T> {
         self.waiters
     }
 
-    pub(super) fn board(&mut self, now: Instant, deadline: Instant, max_waiters: usize) -> Boarding {
+    pub(super) fn board(
+        &mut self,
+        now: Instant,
+        deadline: Instant,
+        max_waiters: usize,
+    ) -> Boarding {
         if self.is_over() || now > self.open_until {
             return Boarding::Closed;
         }

@@ -100,7 +100,10 @@ impl ClientIp {
     /// let on_tonic = ClientIp::peer()
     ///     .peer_from(|request| Some(request.extensions.get::<TcpConnectInfo>()?.remote_addr()?.ip()));
     /// ```
-    pub fn peer_from(self, find: impl Fn(&Parts) -> Option<IpAddr> + Send + Sync + 'static) -> Self {
+    pub fn peer_from(
+        self,
+        find: impl Fn(&Parts) -> Option<IpAddr> + Send + Sync + 'static,
+    ) -> Self {
         Self { peer_of: Some(Arc::new(find)), ..self }
     }
 
@@ -129,7 +132,9 @@ impl ClientIp {
     #[inline]
     pub(super) fn group(&self, request: &Parts) -> Result<IpAddr, Refusal> {
         match self.address(request).ok_or_else(peer_unknown)? {
-            IpAddr::V6(address) => Ok(Ipv6Net::new_assert(address, self.ipv6_prefix).network().into()),
+            IpAddr::V6(address) => {
+                Ok(Ipv6Net::new_assert(address, self.ipv6_prefix).network().into())
+            }
             address => Ok(address),
         }
     }
@@ -156,8 +161,8 @@ fn socket_peer(request: &Parts) -> Option<SocketAddr> {
             .or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0))
     };
     #[cfg(feature = "tonic-0_14")]
-    let peer =
-        peer.or_else(|| extensions.get::<tonic::transport::server::TcpConnectInfo>()?.remote_addr());
+    let peer = peer
+        .or_else(|| extensions.get::<tonic::transport::server::TcpConnectInfo>()?.remote_addr());
     peer
 }
 

@@ -48,10 +48,11 @@ impl<'de> serde::Deserialize<'de> for TrustedProxies {
 }
 
 fn range(entry: &str) -> Result<IpNet, ConfigError> {
-    let range = entry.parse().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
-        let problem = format!("{entry:?} is not an address or a range such as \"10.0.0.0/8\"");
-        ConfigError::new("trusted proxies", problem)
-    })?;
+    let range =
+        entry.parse().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+            let problem = format!("{entry:?} is not an address or a range such as \"10.0.0.0/8\"");
+            ConfigError::new("trusted proxies", problem)
+        })?;
     // Addresses are compared in their IPv4 form, so a range of mapped ones must be too.
     Ok(match (range.addr().to_canonical(), range.prefix_len().checked_sub(96)) {
         (IpAddr::V4(address), Some(bits)) => Ipv4Net::new_assert(address, bits).into(),

@@ -66,7 +66,8 @@ impl Report {
     /// Adds the fields to the response of a request that this layer admitted.
     pub(super) fn write(mut self, response: &mut Parts) {
         let refusal = response.extensions.get::<Refusal>();
-        let was_limited = refusal.map_or(response.status, Refusal::status) == StatusCode::TOO_MANY_REQUESTS;
+        let was_limited =
+            refusal.map_or(response.status, Refusal::status) == StatusCode::TOO_MANY_REQUESTS;
         if refusal.is_some_and(|refusal| refusal.retry_after().is_some()) {
             self.delay_retry(&mut response.headers);
         }
@@ -99,8 +100,11 @@ impl Report {
     fn delay_retry(&self, headers: &mut HeaderMap) {
         let Some(wait) = self.standings.iter().map(Standing::wait_to_repeat).max() else { return };
         let millis = pushback_millis(wait).unsigned_abs().into();
-        for (name, at_least) in [(RETRY_AFTER, whole_seconds(wait)), (GRPC_RETRY_PUSHBACK_MS, millis)] {
-            let named = headers.get(&name).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+        for (name, at_least) in
+            [(RETRY_AFTER, whole_seconds(wait)), (GRPC_RETRY_PUSHBACK_MS, millis)]
+        {
+            let named =
+                headers.get(&name).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
             if named.is_some_and(|named| named < at_least) {
                 headers.insert(name, at_least.into());
             }
@@ -122,7 +126,8 @@ impl Report {
     fn write_draft_10(&self, headers: &mut HeaderMap) {
         let mut write_list = |name: HeaderName, parameters: fn(&Standing) -> [(char, u64); 2]| {
             let members = self.standings.iter().map(|standing| {
-                let [(a, x), (b, y)] = parameters(standing).map(|(key, n)| (key, n.min(MAX_INTEGER)));
+                let [(a, x), (b, y)] =
+                    parameters(standing).map(|(key, n)| (key, n.min(MAX_INTEGER)));
                 // For printable ASCII, which the builder demands, this is a structured field string.
                 format!("{:?};{a}={x};{b}={y}", standing.rule)
             });
@@ -160,7 +165,8 @@ impl Standing {
 
     /// The time until the same request fits again.
     fn wait_to_repeat(&self) -> Duration {
-        let Some(after_the_next) = self.cost.checked_sub(self.outcome.remaining().saturating_add(1))
+        let Some(after_the_next) =
+            self.cost.checked_sub(self.outcome.remaining().saturating_add(1))
         else {
             return Duration::ZERO;
         };

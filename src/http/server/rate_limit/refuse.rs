@@ -30,7 +30,9 @@ impl Shared {
         request: &HeaderMap,
     ) -> Response<Bytes> {
         let kind = match error.kind() {
-            RateLimitErrorKind::Exhausted | RateLimitErrorKind::TooManyWaiters => RefusalKind::RateLimited,
+            RateLimitErrorKind::Exhausted | RateLimitErrorKind::TooManyWaiters => {
+                RefusalKind::RateLimited
+            }
             RateLimitErrorKind::NeverFits => RefusalKind::CostTooHigh,
             // The client may be well within its quota, so it is not told that it exceeded it.
             RateLimitErrorKind::TooManyKeys | RateLimitErrorKind::StoreUnavailable => {

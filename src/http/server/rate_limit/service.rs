@@ -49,11 +49,14 @@ where
             Ok(()) => match shared.limiter.admit(&mut checks) {
                 Admission::Decided(Ok(())) => {
                     let report = Report::new(shared, &checks);
-                    return RateLimitFuture::called(inner.call(Request::from_parts(head, body)), report);
+                    return RateLimitFuture::called(
+                        inner.call(Request::from_parts(head, body)),
+                        report,
+                    );
                 }
-                Admission::Decided(Err(error)) => {
-                    RateLimitFuture::refused(shared.refuse_over_limit(&error, &checks, &head.headers))
-                }
+                Admission::Decided(Err(error)) => RateLimitFuture::refused(
+                    shared.refuse_over_limit(&error, &checks, &head.headers),
+                ),
                 Admission::Pending(deciding) => {
                     let request = Request::from_parts(head, body);
                     RateLimitFuture::deciding(deciding, shared.clone(), inner.clone(), request)

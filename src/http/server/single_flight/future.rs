@@ -78,9 +78,13 @@ where
         let mut state = self.project().state;
         let response = loop {
             let (member, own_call, layer) = match state.as_mut().project() {
-                StateProjection::PassedThrough { call } => break ready!(call.poll(cx))?.map(Body::new),
+                StateProjection::PassedThrough { call } => {
+                    break ready!(call.poll(cx))?.map(Body::new);
+                }
                 StateProjection::Alone { call } => break ready!(call.poll(cx))?.map(Body::new),
-                StateProjection::Refused { refusal, refuser } => break refuser.respond(refusal.clone()),
+                StateProjection::Refused { refusal, refuser } => {
+                    break refuser.respond(refusal.clone());
+                }
                 StateProjection::InFlight { member, own_call, layer } => (member, own_call, layer),
             };
             let mut take_own_call = || own_call.take().expect("a waiter runs its request once");
@@ -92,7 +96,9 @@ where
                 ready!(member.poll_outcome(cx, take_over));
             let sharing = match outcome {
                 Outcome::Own(captured) => break captured?.response,
-                Outcome::TimedOut(_) => break layer.rules.refuser.respond(busy(RefusalKind::WaitTimedOut)),
+                Outcome::TimedOut(_) => {
+                    break layer.rules.refuser.respond(busy(RefusalKind::WaitTimedOut));
+                }
                 Outcome::Shared(sharing) => sharing,
             };
             let (service, request) = take_own_call();

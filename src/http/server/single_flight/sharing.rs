@@ -21,7 +21,9 @@ pub(super) fn obstacle(response: &Parts) -> Option<NotSharedReason> {
     let has_directive = |name: &HeaderName, delimiter: u8, words: &[&str]| {
         list_members(headers, name)
             .filter_map(|member| member.split(|&byte| byte == delimiter).next())
-            .any(|found| words.iter().any(|w| found.trim_ascii().eq_ignore_ascii_case(w.as_bytes())))
+            .any(|found| {
+                words.iter().any(|w| found.trim_ascii().eq_ignore_ascii_case(w.as_bytes()))
+            })
     };
     if headers.contains_key(SET_COOKIE) {
         Some(NotSharedReason::SetsCookie)
