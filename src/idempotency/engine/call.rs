@@ -42,6 +42,7 @@ pub(crate) struct Call<V: Clone + Send + 'static, W: Work<V>> {
     detach: Option<Detach<V, W::Job>>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a box would cost every call an allocation")]
 enum State<V: Clone + Send + 'static, W: Work<V>> {
     Start,
     /// `again` is set when the claim only confirms a grant that has grown old.

@@ -48,6 +48,7 @@ pin_project! {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "a box would cost every call an allocation")]
 enum State<S, B, R>
 where
     S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
