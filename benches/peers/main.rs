@@ -4,12 +4,19 @@
 //! those whose names contain one of the words. The ratio is the peer's time over ours.
 
 mod harness;
+#[cfg(feature = "http")]
+mod http_limit;
 mod limits;
 mod waiting;
 
 use harness::Row;
 
-const GROUPS: &[&[Row]] = &[limits::ROWS, waiting::ROWS];
+const GROUPS: &[&[Row]] = &[
+    limits::ROWS,
+    #[cfg(feature = "http")]
+    http_limit::ROWS,
+    waiting::ROWS,
+];
 
 fn main() {
     harness::run(GROUPS);

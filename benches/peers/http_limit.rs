@@ -1,0 +1,59 @@
+//! What a per-address limit adds to an HTTP request that it admits.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::future::ready;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::ConnectInfo;
+use http::{Request, Response};
+use tower::{Layer, Service, service_fn};
+use tower_governor::GovernorLayer;
+use tower_governor::governor::GovernorConfigBuilder;
+use tower_steady::http::server::{ClientIp, RateLimitLayer};
+
+use crate::harness::{Comparison, Pick, Row, Sample, call_now, time};
+use crate::limits::{addresses, quotas};
+
+pub(crate) const ROWS: &[Row] = &[("http-limit", admit)];
+
+type Peer = ConnectInfo<SocketAddr>;
+
+fn admit() -> Comparison {
+    // The handler puts the request back, since making one would cost more than limiting it.
+    let mut request = Request::new(());
+    request.extensions_mut().insert::<Peer>(ConnectInfo(([0, 0, 0, 0], 1).into()));
+    let slot = Cell::new(Some(request));
+    let mut bare = service_fn(|request| {
+        slot.set(Some(request));
+        ready(Ok::<_, Infallible>(Response::new(Body::empty())))
+    });
+
+    let client = ClientIp::peer().peer_from(|request| Some(request.extensions.get::<Peer>()?.ip()));
+    let mut ours = RateLimitLayer::new(client, quotas().0).layer(bare);
+    let mut config = GovernorConfigBuilder::default();
+    config.period(Duration::from_secs(60)).burst_size(quotas().1.burst_size().get());
+    let mut peer = GovernorLayer::new(config.finish().unwrap()).layer(bare);
+
+    Comparison::of(
+        25,
+        Pick::Minimum,
+        &mut [
+            ("ours", &mut || round(&mut ours, &slot)),
+            ("tower_governor", &mut || round(&mut peer, &slot)),
+            ("bare", &mut || round(&mut bare, &slot)),
+        ],
+    )
+    .overhead()
+}
+
+fn round(service: &mut impl Service<Request<()>>, slot: &Cell<Option<Request<()>>>) -> Sample {
+    let clients = addresses(1024);
+    time(100_000, |n| {
+        let mut request = slot.take().expect("the last request was admitted");
+        request.extensions_mut().get_mut::<Peer>().unwrap().set_ip(clients[n % 1024]);
+        call_now(service, request)
+    })
+}
