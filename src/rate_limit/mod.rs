@@ -73,8 +73,6 @@ pub use layer::{RateLimitBuilder, RateLimitLayer};
 #[cfg(feature = "http")]
 pub(crate) use limiter::{Admission, Checks, Deciding, Limiter, LimiterSettings, limiter_setters};
 pub use memory::{MemoryStore, MemoryStoreBuilder};
-#[cfg(feature = "http")]
-pub(crate) use pace::Gate;
 pub use pace::{Pace, PaceBuilder, PaceLayer};
 pub use quota::Quota;
 pub use service::RateLimit;

@@ -24,7 +24,9 @@ use crate::util::{Hooks, hook_setters};
 /// A token bucket that starts full and refills continuously. Clones share it.
 ///
 /// While nobody waits, taking tokens is one atomic step with no lock and no allocation. Waiters
-/// are served in arrival order, and a caller who only tries never passes them.
+/// are served in arrival order, and a caller who only tries never passes them. (A quota whose
+/// tokens are not a whole number of nanoseconds apart needs a 128-bit atomic. x86-64 and AArch64
+/// have one; on targets that do not, `portable-atomic` stands in with a lock.)
 ///
 /// ```
 /// use std::time::Duration;
@@ -141,7 +143,7 @@ impl Bucket {
     }
 
     /// Grants nothing before `until`, and from then on one token at a time at the quota's rate.
-    #[cfg_attr(not(any(feature = "http", test)), expect(dead_code))]
+    #[cfg_attr(not(feature = "http"), expect(dead_code))]
     pub(crate) fn pause_until(&self, until: Instant) {
         let duration = until - self.clock().now();
         // Locked, so that no refund slips in between the two parts of the pause.

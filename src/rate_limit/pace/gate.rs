@@ -6,23 +6,23 @@ use crate::rate_limit::queue::Queue;
 use crate::rate_limit::{Acquire, Bucket};
 
 /// One service's way through a shared bucket: it waits for a token and holds it until the call.
-pub(crate) struct Gate {
+pub(super) struct Gate {
     acquire: Acquire,
     token: Option<Grant>,
 }
 
 impl Gate {
     /// `bucket` must let anyone wait, as one from `Bucket::from_hooks` does.
-    pub(crate) fn new(bucket: Bucket) -> Self {
+    pub(super) fn new(bucket: Bucket) -> Self {
         Self { acquire: bucket.acquire(), token: None }
     }
 
-    pub(crate) fn bucket(&self) -> &Bucket {
+    fn bucket(&self) -> &Bucket {
         &self.acquire.bucket
     }
 
     /// Ready while it holds a token. One that has grown old, or that a pause voided, is replaced.
-    pub(crate) fn poll_open(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(super) fn poll_open(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.token.is_some_and(|token| token.has_lapsed(self.bucket().clock().now())) {
             self.give_back();
         }
@@ -35,7 +35,7 @@ impl Gate {
     }
 
     /// Spends the token.
-    pub(crate) fn pass(&mut self) {
+    pub(super) fn pass(&mut self) {
         self.token = None;
     }
 

@@ -2,7 +2,7 @@ use std::task::{Context, Poll, ready};
 
 use tower::Service;
 
-use super::Gate;
+use super::gate::Gate;
 use crate::rate_limit::Bucket;
 use crate::util::inner_accessors;
 

@@ -32,7 +32,8 @@ const SLOTS_PER_TIDY: usize = 256;
 /// How many missed turns one call makes up for.
 const MAX_TIDY_TURNS: u64 = 16;
 
-/// What a limiter does with a new key when it holds `max_keys` that all have tokens in use.
+/// What a limiter does with a new key when it holds `max_keys`, and finds none that is full again
+/// in a small sample of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WhenFull {
