@@ -43,6 +43,27 @@ names! {
     pub(crate) GRPC_RETRY_PUSHBACK_MS = "grpc-retry-pushback-ms";
 }
 
+/// Fields that differ between requests without changing what is asked for.
+pub(crate) const INCIDENTAL: [&str; 17] = [
+    "b3",
+    "connection",
+    "keep-alive",
+    "request-id",
+    "sentry-trace",
+    "traceparent",
+    "tracestate",
+    "uber-trace-id",
+    "x-amzn-trace-id",
+    "x-b3-flags",
+    "x-b3-parentspanid",
+    "x-b3-sampled",
+    "x-b3-spanid",
+    "x-b3-traceid",
+    "x-cloud-trace-context",
+    "x-correlation-id",
+    "x-request-id",
+];
+
 /// The members of a comma-separated field, over all its lines, trimmed and without empty ones.
 pub(crate) fn list_members<'a>(
     headers: &'a HeaderMap,

@@ -16,7 +16,8 @@ const PROXY: &str = "10.0.0.1";
 fn resolve(kind: ProxyHeader, peer: &str, lines: &[impl AsRef<[u8]>]) -> IpAddr {
     let name = if kind == Forwarded { "Forwarded" } else { "X-Forwarded-For" };
     let line = |line: &[u8]| HeaderValue::from_bytes(line).unwrap();
-    let request = lines.iter().fold(from(peer), |request, l| request.header(name, line(l.as_ref())));
+    let request =
+        lines.iter().fold(from(peer), |request, l| request.header(name, line(l.as_ref())));
     let client_ip = ClientIp::behind("10.0.0.0/8, fd00::/8".parse().unwrap()).header(kind);
     client_ip.address(&head(request)).unwrap()
 }
@@ -30,51 +31,66 @@ fn check(kind: ProxyHeader, cases: &[(&[&str], &str)]) {
 
 #[test]
 fn x_forwarded_for_is_read_from_the_right_in_every_form() {
-    check(XForwardedFor, &[
-        (&["192.0.2.1"], "192.0.2.1"),
-        (&["198.51.100.6, 192.0.2.1,10.0.0.2 , fd00::1"], "192.0.2.1"),
-        (&["198.51.100.6", "192.0.2.1", "10.0.0.2"], "192.0.2.1"),
-        (&["198.51.100.6 192.0.2.1,, ", ""], "192.0.2.1"),
-        (&["192.0.2.1:51000"], "192.0.2.1"),
-        (&["\"192.0.2.1\""], "192.0.2.1"),
-        (&["2001:DB8::1"], "2001:db8::1"),
-        (&["[2001:db8::1]"], "2001:db8::1"),
-        (&["[2001:db8::1]:443"], "2001:db8::1"),
-        (&["2001:db8::1:51000"], "2001:db8::1"),
-        (&["fe80::1%eth0"], "fe80::1"),
-        (&["::ffff:192.0.2.1, ::ffff:a00:2"], "192.0.2.1"),
-        (&["\"unclosed, 192.0.2.1"], "192.0.2.1"),
-    ]);
+    check(
+        XForwardedFor,
+        &[
+            (&["192.0.2.1"], "192.0.2.1"),
+            (&["198.51.100.6, 192.0.2.1,10.0.0.2 , fd00::1"], "192.0.2.1"),
+            (&["198.51.100.6", "192.0.2.1", "10.0.0.2"], "192.0.2.1"),
+            (&["198.51.100.6 192.0.2.1,, ", ""], "192.0.2.1"),
+            (&["192.0.2.1:51000"], "192.0.2.1"),
+            (&["\"192.0.2.1\""], "192.0.2.1"),
+            (&["2001:DB8::1"], "2001:db8::1"),
+            (&["[2001:db8::1]"], "2001:db8::1"),
+            (&["[2001:db8::1]:443"], "2001:db8::1"),
+            (&["2001:db8::1:51000"], "2001:db8::1"),
+            (&["fe80::1%eth0"], "fe80::1"),
+            (&["::ffff:192.0.2.1, ::ffff:a00:2"], "192.0.2.1"),
+            (&["\"unclosed, 192.0.2.1"], "192.0.2.1"),
+        ],
+    );
 }
 
 #[test]
 fn forwarded_is_read_from_the_right_in_every_form() {
-    check(Forwarded, &[
-        (&["for=192.0.2.1"], "192.0.2.1"),
-        (&["for=198.51.100.6, proto=https; FOR=192.0.2.1 ;by=10.0.0.9, For=10.0.0.2"], "192.0.2.1"),
-        (&["for=198.51.100.6", "for=\"192.0.2.1:_port\""], "192.0.2.1"),
-        (&["for=\"[2001:db8::1]:4711\""], "2001:db8::1"),
-        (&["for=[2001:db8::1]"], "2001:db8::1"),
-        (&["for=\"2001:db8::1\""], "2001:db8::1"),
-        (&["for=\"[fe80::1%25eth0]\""], "fe80::1"),
-        (&[r#"for=192.0.2.1;host="a,for=198.51.100.6;\",b\\""#], "192.0.2.1"),
-        (&["for=\"unclosed, for=192.0.2.1"], "192.0.2.1"),
-    ]);
+    check(
+        Forwarded,
+        &[
+            (&["for=192.0.2.1"], "192.0.2.1"),
+            (
+                &["for=198.51.100.6, proto=https; FOR=192.0.2.1 ;by=10.0.0.9, For=10.0.0.2"],
+                "192.0.2.1",
+            ),
+            (&["for=198.51.100.6", "for=\"192.0.2.1:_port\""], "192.0.2.1"),
+            (&["for=\"[2001:db8::1]:4711\""], "2001:db8::1"),
+            (&["for=[2001:db8::1]"], "2001:db8::1"),
+            (&["for=\"2001:db8::1\""], "2001:db8::1"),
+            (&["for=\"[fe80::1%25eth0]\""], "fe80::1"),
+            (&[r#"for=192.0.2.1;host="a,for=198.51.100.6;\",b\\""#], "192.0.2.1"),
+            (&["for=\"unclosed, for=192.0.2.1"], "192.0.2.1"),
+        ],
+    );
 }
 
 #[test]
 fn a_hop_with_no_address_ends_the_search_at_the_last_proxy() {
-    check(XForwardedFor, &[
-        (&[], PROXY),
-        (&["10.0.0.3, 10.0.0.2"], "10.0.0.3"),
-        (&["198.51.100.6, unknown, 10.0.0.2"], "10.0.0.2"),
-        (&["198.51.100.6, 192.0.2.256"], PROXY),
-    ]);
-    check(Forwarded, &[
-        (&["for=198.51.100.6, for=_hidden"], PROXY),
-        (&["for=198.51.100.6, proto=https"], PROXY),
-        (&["for=192.0.2.1;host=a;for=198.51.100.6"], PROXY),
-    ]);
+    check(
+        XForwardedFor,
+        &[
+            (&[], PROXY),
+            (&["10.0.0.3, 10.0.0.2"], "10.0.0.3"),
+            (&["198.51.100.6, unknown, 10.0.0.2"], "10.0.0.2"),
+            (&["198.51.100.6, 192.0.2.256"], PROXY),
+        ],
+    );
+    check(
+        Forwarded,
+        &[
+            (&["for=198.51.100.6, for=_hidden"], PROXY),
+            (&["for=198.51.100.6, proto=https"], PROXY),
+            (&["for=192.0.2.1;host=a;for=198.51.100.6"], PROXY),
+        ],
+    );
 }
 
 #[test]
@@ -91,8 +107,23 @@ fn headers_count_only_from_a_trusted_peer_and_only_the_chosen_one() {
 
 fn noise(rng: &mut StdRng) -> Vec<u8> {
     let pieces: [&[u8]; 17] = [
-        b"\"", b"\\", b",", b";", b"=", b" ", b"\t", b"[", b"]", b":", b"%", b"for=", b"10.0.0.2",
-        b"198.51.100.6", b"::1", b"\xff", b"unknown",
+        b"\"",
+        b"\\",
+        b",",
+        b";",
+        b"=",
+        b" ",
+        b"\t",
+        b"[",
+        b"]",
+        b":",
+        b"%",
+        b"for=",
+        b"10.0.0.2",
+        b"198.51.100.6",
+        b"::1",
+        b"\xff",
+        b"unknown",
     ];
     (0..rng.random_range(0..12)).flat_map(|_| *pieces.choose(rng).unwrap()).copied().collect()
 }
@@ -139,7 +170,8 @@ fn nothing_that_a_client_writes_changes_the_address_that_the_proxies_add() {
 
 #[test]
 fn trusted_proxies_parse_as_people_write_them() {
-    let proxies: TrustedProxies = " 10.1.2.3/8,192.0.2.7 FD00::/8,\n::ffff:172.16.0.0/108,".parse().unwrap();
+    let proxies: TrustedProxies =
+        " 10.1.2.3/8,192.0.2.7 FD00::/8,\n::ffff:172.16.0.0/108,".parse().unwrap();
     for (address, trusted) in [
         ("10.255.0.1", true),
         ("::ffff:10.0.0.1", true),
@@ -164,7 +196,8 @@ fn any_range_holds_exactly_the_addresses_with_its_prefix_and_noise_never_panics(
         let rng = &mut StdRng::seed_from_u64(seed);
         let _ = String::from_utf8_lossy(&noise(rng)).parse::<TrustedProxies>();
 
-        let (base, bits, flipped) = (rng.random::<u32>(), rng.random_range(0..=32), rng.random_range(0..32));
+        let (base, bits, flipped) =
+            (rng.random::<u32>(), rng.random_range(0..=32), rng.random_range(0..32));
         let text = match rng.random() {
             true => format!("{}/{bits}", Ipv4Addr::from(base)),
             false => format!("{}/{}", Ipv4Addr::from(base).to_ipv6_mapped(), bits + 96),
@@ -209,8 +242,27 @@ fn a_missing_peer_address_is_an_error_that_names_the_fix() {
     let service = RateLimitLayer::new(ClientIp::peer(), Quota::per_second(9)).layer(hello());
     let request = get("/").header("x-forwarded-for", "192.0.2.1");
     let response = send(&MiniExecutor::new(), &service, request);
-    assert_eq!((response.status().as_u16(), header(&response, "x-should-retry")), (500, Some("false")));
+    assert_eq!(
+        (response.status().as_u16(), header(&response, "x-should-retry")),
+        (500, Some("false"))
+    );
     let problem = problem(response);
     assert_eq!(problem["code"], "client_ip_unknown");
     assert!(problem["detail"].as_str().unwrap().contains("into_make_service_with_connect_info"));
+}
+
+#[cfg(feature = "axum-0_8")]
+#[test]
+fn the_peer_comes_from_the_hook_then_an_extension_then_axum_or_its_mock() {
+    use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+
+    let peer = |n| SocketAddr::from(([192, 0, 2, n], 4000));
+    let mut request = head(get("/").extension(MockConnectInfo(peer(1))));
+    assert_eq!(ClientIp::peer().address(&request), Some(peer(1).ip()));
+    request.extensions.insert(ConnectInfo(peer(2)));
+    assert_eq!(ClientIp::peer().address(&request), Some(peer(2).ip()));
+    request.extensions.insert(peer(3));
+    assert_eq!(ClientIp::peer().peer_from(|_| None).address(&request), Some(peer(3).ip()));
+    let by_hand = ClientIp::peer().peer_from(move |_| Some(peer(4).ip()));
+    assert_eq!(by_hand.address(&request), Some(peer(4).ip()));
 }

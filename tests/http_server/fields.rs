@@ -19,13 +19,16 @@ fn seen<B>(response: &Response<B>, style: RateLimitFields) -> String {
         _ => &["retry-after", "x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"],
     };
     let lines = names.iter().flat_map(|name| response.headers().get_all(*name));
-    lines.fold(response.status().as_str().to_owned(), |all, line| all + " | " + line.to_str().unwrap())
+    lines.fold(response.status().as_str().to_owned(), |all, line| {
+        all + " | " + line.to_str().unwrap()
+    })
 }
 
 #[test]
 fn the_draft_fields_list_every_rule_on_admits_and_refusals() {
     let executor = MiniExecutor::new();
-    let layer = rules(&executor, &[("burst", "2/5s"), ("daily", "1000/day")]).fields(Draft10).build();
+    let layer =
+        rules(&executor, &[("burst", "2/5s"), ("daily", "1000/day")]).fields(Draft10).build();
     let next = || seen(&send(&executor, &layer.layer(hello()), get("/")), Draft10);
     let policy = r#""burst";q=2;w=5, "daily";q=1000;w=86400"#;
     assert_eq!(next(), format!(r#"200 | {policy} | "burst";r=1;t=3, "daily";r=999;t=87"#));
@@ -39,7 +42,10 @@ fn the_x_fields_describe_the_tightest_rule() {
     let quotas = [("wide", "100/s"), ("soon", "2/s"), ("late", "2/min")];
     let layer = rules(&executor, &quotas).fields(XRateLimit).build();
     let next = || seen(&send(&executor, &layer.layer(hello()), get("/")), XRateLimit);
-    assert_eq!([next(), next(), next()], ["200 | 2 | 1 | 30", "200 | 2 | 0 | 30", "429 | 30 | 2 | 0 | 30"]);
+    assert_eq!(
+        [next(), next(), next()],
+        ["200 | 2 | 1 | 30", "200 | 2 | 0 | 30", "429 | 30 | 2 | 0 | 30"]
+    );
 }
 
 #[test]
@@ -53,8 +59,12 @@ fn any_quota_and_name_make_a_valid_policy_that_covers_what_remains() {
         (Quota::per_second(1 << 55), "q=999999999999999;w=1"),
     ] {
         let layer = RateLimitLayer::builder().rule(r#"it's "a\b""#, |_: &Parts| Some(()), quota);
-        let response = send(&MiniExecutor::new(), &layer.fields(Draft10).build().layer(hello()), get("/"));
-        assert_eq!(header(&response, "ratelimit-policy").unwrap(), format!(r#""it's \"a\\b\"";{expected}"#));
+        let response =
+            send(&MiniExecutor::new(), &layer.fields(Draft10).build().layer(hello()), get("/"));
+        assert_eq!(
+            header(&response, "ratelimit-policy").unwrap(),
+            format!(r#""it's \"a\\b\"";{expected}"#)
+        );
         for name in ["ratelimit-policy", "ratelimit"] {
             sfv::Parser::new(header(&response, name).unwrap()).parse::<sfv::List>().unwrap();
         }
@@ -113,9 +123,21 @@ fn fields_from_the_handler_give_way_unless_it_refused() {
 fn a_request_that_waited_gets_fields_and_one_that_is_not_limited_gets_none() {
     let executor = MiniExecutor::new();
     let builder = rules(&executor, &[("r", "1/2s")]).fields(XRateLimit);
-    let next = |layer: &RateLimitLayer| seen(&send(&executor, &layer.layer(hello()), get("/")), XRateLimit);
+    let next = |layer: &RateLimitLayer| {
+        seen(&send(&executor, &layer.layer(hello()), get("/")), XRateLimit)
+    };
     let waits = builder.clone().max_wait(ms(5_000)).build();
     assert_eq!([next(&waits), next(&waits)], ["200 | 1 | 0 | 2"; 2]);
     assert_eq!(next(&builder.clone().report_only(true).build()), "200");
     assert_eq!(next(&builder.exempt(|_| true).build()), "200");
+}
+
+#[test]
+fn an_inner_grpc_pushback_also_waits_for_the_outer_tokens() {
+    let executor = MiniExecutor::new();
+    let layer = |rule| rules(&executor, &[rule]).fields(Draft10).build();
+    let service = layer(("out", "2/min")).layer(layer(("in", "1/s")).layer(hello()));
+    let call = || send(&executor, &service, get("/").header("content-type", "application/grpc"));
+    assert_eq!(header(&call(), "grpc-status"), None);
+    assert_eq!(header(&call(), "grpc-retry-pushback-ms"), Some("30000"));
 }

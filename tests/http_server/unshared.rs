@@ -72,7 +72,9 @@ fn a_body_of_unknown_length_is_read_only_until_it_is_too_large() {
 
 #[test]
 fn a_body_still_streaming_after_a_second_is_released_whole() {
-    for (builder, runs, elapsed) in [(public(), 4, 1_200), (public().max_response_wait(ms(1_001)), 1, 1_101)] {
+    for (builder, runs, elapsed) in
+        [(public(), 4, 1_200), (public().max_response_wait(ms(1_001)), 1, 1_101)]
+    {
         let rig = Rig::new(builder, |clock, _| {
             Ok(Response::new(stream(clock, vec![(0, data("now ")), (1_001, data("later"))])))
         });
@@ -93,4 +95,15 @@ fn one_clients_rate_limit_refusal_is_not_given_to_another() {
     let calls = ["192.0.2.1", "192.0.2.2"]
         .map(|peer| executor.block_on(service.ready()).unwrap().call(empty(from(peer))));
     assert_eq!(calls.map(|call| executor.block_on(call).unwrap().status().as_u16()), [429, 200]);
+}
+
+#[test]
+fn a_body_that_is_not_unpin_can_be_handed_on_half_read() {
+    let chunks =
+        || futures::StreamExt::then(futures::stream::iter(["ab", "cd"]), async |text| data(text));
+    let inner = tower::service_fn(move |_| async move {
+        Ok(Response::new(http_body_util::StreamBody::new(chunks())))
+    });
+    let service = public().max_response_body(1).build().layer(inner);
+    assert_eq!(text(send(&MiniExecutor::new(), &service, get("/"))), "abcd");
 }

@@ -12,7 +12,8 @@ use crate::event::SingleFlightEvent;
 use crate::key::Key;
 use crate::util::{Hooks, Sharded};
 
-const SHARDS: usize = 64;
+/// loom pays for every lock in every interleaving, and its models use one key.
+const SHARDS: usize = if cfg!(test) { 1 } else { 64 };
 /// A shard that empties gives back a table larger than this.
 const IDLE_CAPACITY: usize = 64;
 

@@ -8,27 +8,6 @@ use smallvec::SmallVec;
 
 use crate::key::{KeyWriter, ToKey};
 
-/// Fields that differ between requests without changing what is asked for.
-pub(super) const IGNORED_BY_DEFAULT: [&str; 17] = [
-    "b3",
-    "connection",
-    "keep-alive",
-    "request-id",
-    "sentry-trace",
-    "traceparent",
-    "tracestate",
-    "uber-trace-id",
-    "x-amzn-trace-id",
-    "x-b3-flags",
-    "x-b3-parentspanid",
-    "x-b3-sampled",
-    "x-b3-spanid",
-    "x-b3-traceid",
-    "x-cloud-trace-context",
-    "x-correlation-id",
-    "x-request-id",
-];
-
 /// Whether the request only reads, and its head says all that it asks.
 pub(super) fn may_share(request: &Parts, body: &impl HttpBody) -> bool {
     matches!(request.method, Method::GET | Method::HEAD)

@@ -8,8 +8,9 @@ use tower::Layer;
 
 use super::SingleFlight;
 use super::capture::capture;
-use super::identity::{IGNORED_BY_DEFAULT, ignored_fields};
+use super::identity::ignored_fields;
 use super::sharing::Sharing;
+use crate::http::header::INCIDENTAL;
 use crate::http::server::{Refuser, Scope, UriSource, original_uri_setter, refusal_setter};
 use crate::single_flight::{BoxWork, Flights, Settings, flight_counters, flight_setters};
 
@@ -66,7 +67,7 @@ impl SingleFlightLayer {
         let rules = Rules {
             scope,
             uri: UriSource::default(),
-            ignored: IGNORED_BY_DEFAULT.map(HeaderName::from_static).into(),
+            ignored: INCIDENTAL.map(HeaderName::from_static).into(),
             max_response_body: 1 << 20,
             max_response_wait: Duration::from_secs(1),
             refuser: Refuser::default(),
