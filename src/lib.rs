@@ -1,6 +1,6 @@
 //! Rate limiting, retry, single flight and idempotency for any tower `Service`, on any executor.
 #![forbid(unsafe_code)]
-#![warn(clippy::disallowed_methods)]
+#![warn(unreachable_pub, clippy::disallowed_methods)]
 
 // Base: uses nothing below.
 pub mod error;
