@@ -1,0 +1,146 @@
+//! The whole system under faults, on the mini executor: clients, a bad network, three replicas that
+//! crash, and stores that fail. Everything is the real layers, and one seed decides one run.
+//!
+//! ```text
+//! cargo test --test simulation                                # 1,000 seeds
+//! SIM_SEEDS=1000000 cargo test --release --test simulation    # a million
+//! SIM_SEED=123 cargo test --test simulation                   # one, with its trace
+//! ```
+#![cfg(feature = "http")]
+
+mod bank;
+mod client;
+mod cluster;
+mod invariants;
+mod journal;
+mod replica;
+mod scenario;
+mod world;
+
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+
+use journal::Tally;
+use tower_steady::testing::{NetworkFault, StoreFault};
+
+const DEFAULT_SEEDS: u64 = 1_000;
+const PROGRESS_EVERY: u64 = 50_000;
+
+/// Besides every network and store fault, a run of many seeds must have met each of these.
+const EXPECTED: &[&str] = &[
+    "fault: caller left",
+    "fault: handler panicked",
+    "fault: handler slower than the lease",
+    "fault: replica crashed",
+    "fault: store outage",
+    "caller: 201",
+    "caller: 201 replayed",
+    "caller: 200",
+    "caller: 402",
+    "caller: 409",
+    "caller: 429",
+    "caller: 500",
+    "caller: 503",
+    "caller: error",
+    "keys: abandoned",
+    "keys: completed",
+    "keys: detached",
+    "keys: not_recorded",
+    "keys: released",
+    "keys: replayed",
+    "keys: started",
+    "keys: started again after abandoned work",
+    "keys: store_failed",
+    "keys: waited",
+    "limits: fell_back",
+    "limits: refused",
+    "limits: store_failed",
+    "limits: store_recovered",
+    "flights: joined",
+    "pace: paused",
+    "pace: waited",
+    "remember: replayed",
+    "retry: gave_up for budget_exhausted",
+    "retry: gave_up for max_attempts",
+    "retry: recovered",
+    "timeout: timed_out",
+];
+
+/// Writes past the test harness, which would hold the output back until the end.
+fn show(text: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "{text}").unwrap();
+}
+
+fn setting(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    let number = text.trim().replace([',', '_'], "").parse();
+    Some(number.unwrap_or_else(|_| panic!("{name} must be a whole number, not {text:?}")))
+}
+
+#[test]
+fn the_promises_hold_under_faults() {
+    if let Some(seed) = setting("SIM_SEED") {
+        let run = world::run(seed, true);
+        show(format_args!("{:#?}\n{}", run.scenario, run.journal.trace.join("\n")));
+        return invariants::check(&run);
+    }
+    let seeds = setting("SIM_SEEDS").unwrap_or(DEFAULT_SEEDS);
+    let tally = run_in_parallel(seeds);
+    show(format_args!("\n{seeds} seeds passed\n{tally}"));
+
+    if seeds >= DEFAULT_SEEDS {
+        let network =
+            scenario::NETWORK_FAULTS.map(|fault: NetworkFault| format!("network: {fault:?}"));
+        let store = scenario::STORE_FAULTS.map(|fault: StoreFault| format!("store: {fault:?}"));
+        let names =
+            EXPECTED.iter().copied().chain(network.iter().chain(&store).map(String::as_str));
+        let missing: Vec<_> = names.filter(|name| tally.count(name) == 0).collect();
+        assert!(missing.is_empty(), "these never happened: {missing:?}");
+    }
+}
+
+fn run_in_parallel(seeds: u64) -> Tally {
+    let (next, failed) = (AtomicU64::new(0), AtomicBool::new(false));
+    let worker = || {
+        let mut tally = Tally::default();
+        while let seed = next.fetch_add(1, Relaxed)
+            && seed < seeds
+            && !failed.load(Relaxed)
+        {
+            let checked = std::panic::catch_unwind(|| {
+                let run = world::run(seed, false);
+                invariants::check(&run);
+                run.journal.tally
+            });
+            tally.absorb(checked.unwrap_or_else(|_| {
+                failed.store(true, Relaxed);
+                panic!(
+                    "seed {seed} failed. Replay it: SIM_SEED={seed} cargo test --test simulation"
+                )
+            }));
+            if (seed + 1) % PROGRESS_EVERY == 0 {
+                show(format_args!("{} of {seeds} seeds", seed + 1));
+            }
+        }
+        tally
+    };
+    thread::scope(|scope| {
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(worker)).collect();
+        let mut total = Tally::default();
+        for worker in workers {
+            total.absorb(worker.join().expect("a seed failed"));
+        }
+        total
+    })
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let trace = |seed| world::run(seed, true).journal.trace;
+    for seed in 0..40 {
+        assert_eq!(trace(seed), trace(seed), "seed {seed}");
+    }
+    assert_ne!(trace(0), trace(1));
+}
