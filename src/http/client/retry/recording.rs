@@ -79,7 +79,7 @@ impl<E> Recording<E> {
     }
 
     fn reader(&self, id: u32) -> RecordedBody<E> {
-        RecordedBody { tape: self.tape.clone(), id, next_frame: 0, unread: self.size.clone() }
+        RecordedBody { tape: self.tape.clone(), id, next_frame: 0, unread: self.size }
     }
 }
 
@@ -154,7 +154,7 @@ impl<E: 'static> Body for RecordedBody<E> {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.unread.clone()
+        self.unread
     }
 }
 
