@@ -13,15 +13,11 @@ use tower::{BoxError, Service};
 use super::exchange::{Exchange, Unsent};
 use super::layer::Shared;
 use crate::http::client::{Replay, RequestBody, key_in};
-use crate::http::header::is_grpc;
+use crate::http::header::{INCIDENTAL, is_grpc};
 use crate::http::{Body, Buffering, ReadBody, StoredResponse};
 use crate::idempotency::engine::{Call, Outcome, ReadyService};
 use crate::key::{Key, KeyWriter, ToKey};
 use crate::util::opaque_debug;
-
-/// Fields that differ between two sendings of one request and do not change the answer.
-const INCIDENTAL: [&str; 5] =
-    ["traceparent", "tracestate", "baggage", "x-request-id", "x-correlation-id"];
 
 pin_project! {
     /// The future of [`Remember`](super::Remember).
