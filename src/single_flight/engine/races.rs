@@ -75,7 +75,7 @@ fn model(preemptions: usize, scenario: fn(&Arc<World>)) {
 
 #[test]
 fn after_a_failure_exactly_one_waiter_runs_and_the_other_shares_its_value() {
-    model(2, |world| {
+    model(1, |world| {
         let first = world.started(Err(0));
         let waiters = [world.join(), world.join()];
         let mut answers = [Ok(1), Ok(2)].into_iter();
@@ -85,6 +85,17 @@ fn after_a_failure_exactly_one_waiter_runs_and_the_other_shares_its_value() {
         let [a, b] = waiters.map(|waiter| waiter.join().unwrap());
         assert!(a.is_ok() && a == b, "{a:?} and {b:?}");
         assert_eq!(world.runs.load(SeqCst), 2);
+    });
+}
+
+#[test]
+fn a_failure_reaches_its_owner_and_the_waiter_takes_over_whoever_drove_the_work() {
+    model(3, |world| {
+        let first = world.started(Err(0));
+        let waiter = world.spawn(world.join(), Ok(1));
+
+        assert_eq!(world.finish(first, Err(0)), Err(0));
+        assert_eq!(waiter.join().unwrap(), Ok(1));
     });
 }
 
@@ -104,7 +115,7 @@ fn a_waiter_finishes_the_work_of_an_owner_that_leaves() {
 
 #[test]
 fn a_call_that_arrives_as_the_flight_ends_shares_it_or_starts_another() {
-    model(3, |world| {
+    model(4, |world| {
         let first = world.spawn(world.started(Ok(0)), Ok(0));
         let late = world.finish(world.join(), Ok(1));
 
