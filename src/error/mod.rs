@@ -45,10 +45,3 @@ pub(crate) fn causes<'a>(
         None => error.source(),
     })
 }
-
-/// The outermost `T` among `error` and its causes.
-pub(crate) fn find_cause<'a, T: Error + 'static>(
-    error: &'a (dyn Error + 'static),
-) -> Option<&'a T> {
-    causes(error).find_map(|cause| cause.downcast_ref())
-}
