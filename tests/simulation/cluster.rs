@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use http::{Request, Response};
 use tower_steady::http::StoredResponse;
@@ -12,7 +11,7 @@ use tower_steady::{idempotency, rate_limit};
 use crate::bank::Payload;
 use crate::journal::Observer;
 use crate::replica::Replica;
-use crate::scenario::{REPLICAS, Scenario};
+use crate::scenario::{REPLICAS, STORE_DELAY, STORE_LATENESS, Scenario};
 
 pub type RecordStore = FaultyStore<idempotency::MemoryStore<StoredResponse>>;
 
@@ -33,8 +32,8 @@ pub struct Cluster {
 
 fn faulty<S>(store: S, scenario: &Scenario, executor: &MiniExecutor) -> FaultyStore<S> {
     let builder = FaultyStore::builder(store, executor.clock(), executor.spawner())
-        .max_delay(Duration::from_millis(20))
-        .lateness(Duration::from_millis(900));
+        .max_delay(STORE_DELAY)
+        .lateness(STORE_LATENESS);
     let faults = scenario.store_faults.iter();
     faults.fold(builder, |builder, &(fault, share)| builder.chance(fault, share)).build()
 }

@@ -10,7 +10,9 @@ use tower_steady::time::Instant;
 use crate::bank;
 use crate::client::{RETRIES_PER_SECOND, RETRY_PERCENT};
 use crate::journal::{Answer, Order, Traffic};
-use crate::scenario::{ACCOUNT_QUOTA, FALLBACK_QUOTA, MAX_ATTEMPTS, PACE};
+use crate::scenario::{
+    ACCOUNT_QUOTA, FALLBACK_QUOTA, LEASE, MAX_ATTEMPTS, PACE, STORE_DELAY, STORE_LATENESS,
+};
 use crate::world::Run;
 
 pub fn check(run: &Run) {
@@ -18,6 +20,7 @@ pub fn check(run: &Run) {
     every_success_matches_an_effect(run);
     successes_for_one_order_are_identical(run);
     no_outcome_is_unknown_without_a_cause(run);
+    no_key_is_held_for_a_silent_owner(run);
     lookups_got_their_own_answers(run);
     for traffic in &run.journal.accounts {
         no_limit_was_exceeded(run, traffic);
@@ -83,6 +86,17 @@ fn no_outcome_is_unknown_without_a_cause(run: &Run) {
         let possible = [200, 201, 402, 409, 429, 500, 503, 504];
         assert!(possible.contains(&answer.status.as_u16()), "unexpected {answer:?}");
     }
+}
+
+/// Otherwise a key whose owner died would answer "still running" for ever.
+fn no_key_is_held_for_a_silent_owner(run: &Run) {
+    let in_transit =
+        if run.scenario.store_faults.is_empty() { Duration::ZERO } else { STORE_LATENESS };
+    let silence = run.journal.longest_silent_owner;
+    assert!(
+        silence <= LEASE + in_transit + 2 * STORE_DELAY,
+        "a key was held {silence:?} for nobody"
+    );
 }
 
 fn lookups_got_their_own_answers(run: &Run) {

@@ -1,12 +1,14 @@
 //! What happened in a run, written down by observers outside the layers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
 use tower_steady::event::{Event, EventKind, IdempotencyEvent, RetryEvent};
+use tower_steady::idempotency::Token;
 use tower_steady::time::{Clock, Instant};
 
 use crate::scenario::{ACCOUNTS, Dice};
@@ -38,6 +40,10 @@ pub struct Journal {
     pub in_doubt: Vec<Order>,
     pub answers: Vec<Answer>,
     pub accounts: [Traffic; ACCOUNTS],
+    /// When each owner last claimed or renewed.
+    pub last_signs_of_life: HashMap<Token, Instant>,
+    /// The longest that an owner had been silent when the store said its work was running.
+    pub longest_silent_owner: Duration,
     /// How many times a replica was started.
     pub starts: usize,
     pub tally: Tally,

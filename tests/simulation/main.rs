@@ -11,6 +11,7 @@
 mod bank;
 mod client;
 mod cluster;
+mod connection;
 mod invariants;
 mod journal;
 mod replica;

@@ -14,25 +14,22 @@ use http::{Request, Response, request::Parts};
 use http_body_util::BodyExt;
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, ServiceExt};
-use tower_steady::http::StoredResponse;
 use tower_steady::http::server::{
     IdempotencyLayer, RateLimitFields, RateLimitLayer, Scope, SingleFlightLayer,
 };
-use tower_steady::idempotency::{Ack, Claim, Completion, IdempotencyStore, Record};
-use tower_steady::key::Key;
 use tower_steady::rate_limit::Fallback;
 use tower_steady::spawn::Spawner;
-use tower_steady::store::StoreFuture;
 use tower_steady::testing::Handle;
 use tower_steady::time::Instant;
 
 use crate::bank::{self, HandlerPanic, Payload};
-use crate::cluster::{RecordStore, Stores};
+use crate::cluster::Stores;
+use crate::connection::Connection;
 use crate::journal::{Observer, Order};
 use crate::scenario::{ACCOUNT_QUOTA, LEASE, REPLICAS, Scenario};
 
 /// Completes when the process dies.
-type Death = Shared<oneshot::Receiver<()>>;
+pub type Death = Shared<oneshot::Receiver<()>>;
 
 #[derive(Clone)]
 pub struct Replica {
@@ -78,7 +75,11 @@ impl Replica {
             .fields(RateLimitFields::Draft10);
         let limits = limits.name("limits").clock(clock()).on_event(observer.listener()).build();
 
-        let connection = Connection { store: stores.records.clone(), death: death.clone() };
+        let connection = Connection {
+            store: stores.records.clone(),
+            death: death.clone(),
+            observer: observer.clone(),
+        };
         let keys = IdempotencyLayer::builder(connection, Scope::from_fn(account), spawner.clone())
             .require_key(true)
             .lease(LEASE)
@@ -147,52 +148,4 @@ fn mortal_spawner(tasks: &Handle, death: &Death) -> Spawner {
         }),
     );
     Spawner::new(move |task| drop(sender.unbounded_send(task)))
-}
-
-/// A process's way to the store. A dead process sends nothing, not even from a `drop`.
-struct Connection {
-    store: RecordStore,
-    death: Death,
-}
-
-impl Connection {
-    fn send<T: 'static>(
-        &self,
-        command: impl FnOnce(&RecordStore) -> StoreFuture<T>,
-    ) -> StoreFuture<T> {
-        match self.death.clone().now_or_never() {
-            None => command(&self.store),
-            Some(_) => StoreFuture::new(std::future::poll_fn(|_| std::task::Poll::Pending)),
-        }
-    }
-}
-
-impl IdempotencyStore<StoredResponse> for Connection {
-    fn claim(&self, claim: &Claim) -> StoreFuture<Record<StoredResponse>> {
-        self.send(|store| store.claim(claim))
-    }
-
-    fn renew(&self, claim: &Claim) -> StoreFuture<Ack> {
-        self.send(|store| store.renew(claim))
-    }
-
-    fn complete(&self, claim: &Claim, completion: Completion<StoredResponse>) -> StoreFuture<Ack> {
-        self.send(|store| store.complete(claim, completion))
-    }
-
-    fn release(&self, claim: &Claim) -> StoreFuture<()> {
-        self.send(|store| store.release(claim))
-    }
-
-    fn abandon(&self, claim: &Claim) -> StoreFuture<()> {
-        self.send(|store| store.abandon(claim))
-    }
-
-    fn lookup(&self, key: &Key) -> StoreFuture<Option<Record<StoredResponse>>> {
-        self.send(|store| store.lookup(key))
-    }
-
-    fn clear(&self, claim: &Claim) -> StoreFuture<()> {
-        self.send(|store| store.clear(claim))
-    }
 }

@@ -21,6 +21,8 @@ pub const STORE_FAULTS: [StoreFault; 7] = {
 pub const REPLICAS: usize = 3;
 pub const ACCOUNTS: usize = 2;
 pub const LEASE: Duration = Duration::from_secs(1);
+pub const STORE_DELAY: Duration = Duration::from_millis(20);
+pub const STORE_LATENESS: Duration = Duration::from_millis(900);
 pub const ACCOUNT_QUOTA: Quota = Quota::per_second(3);
 /// One replica's share of [`ACCOUNT_QUOTA`] while the store is down.
 pub const FALLBACK_QUOTA: Quota = Quota::per_second(1);
