@@ -15,7 +15,7 @@ use tower_governor::governor::GovernorConfigBuilder;
 use tower_steady::http::server::{ClientIp, RateLimitLayer};
 
 use crate::harness::{Comparison, Pick, Row, Sample, call_now, time};
-use crate::limits::{addresses, quotas};
+use crate::limits::{CALLS, SHORT_ROUNDS, addresses, quotas};
 
 pub(crate) const ROWS: &[Row] = &[("http-limit", admit)];
 
@@ -38,7 +38,7 @@ fn admit() -> Comparison {
     let mut peer = GovernorLayer::new(config.finish().unwrap()).layer(bare);
 
     Comparison::of(
-        25,
+        SHORT_ROUNDS,
         Pick::Minimum,
         &mut [
             ("ours", &mut || round(&mut ours, &slot)),
@@ -51,7 +51,7 @@ fn admit() -> Comparison {
 
 fn round(service: &mut impl Service<Request<()>>, slot: &Cell<Option<Request<()>>>) -> Sample {
     let clients = addresses(1024);
-    time(100_000, |n| {
+    time(CALLS, |n| {
         let mut request = slot.take().expect("the last request was admitted");
         request.extensions_mut().get_mut::<Peer>().unwrap().set_ip(clients[n % 1024]);
         call_now(service, request)

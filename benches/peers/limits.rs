@@ -26,8 +26,10 @@ pub(crate) const ROWS: &[Row] = &[
     ("refuse", refuse),
 ];
 
+/// Short rounds, so that some run undisturbed even on a busy machine.
+pub(crate) const SHORT_ROUNDS: usize = 250;
 const ROUNDS: usize = 25;
-const CALLS: usize = 200_000;
+pub(crate) const CALLS: usize = 10_000;
 
 /// One quota for both, which admits every call and refills so slowly that no key is ever full.
 pub(crate) fn quotas() -> (Quota, governor::Quota) {
@@ -46,7 +48,7 @@ pub(crate) fn addresses(count: u32) -> Vec<IpAddr> {
 fn bucket_on_one_thread() -> Comparison {
     let (ours, peer) = (Bucket::new(quotas().0), RateLimiter::direct(quotas().1));
     Comparison::of(
-        ROUNDS,
+        SHORT_ROUNDS,
         Pick::Minimum,
         &mut [
             ("ours", &mut || time(CALLS, |_| assert!(ours.try_acquire().is_ok()))),
@@ -120,7 +122,7 @@ fn keyed(count: u32) -> Comparison {
     let mut admit_ours = |_| assert!(ours.try_acquire(our_keys.next().unwrap()).is_ok());
     let mut admit_peer = |_| assert!(peer.check_key(peer_keys.next().unwrap()).is_ok());
     Comparison::of(
-        ROUNDS,
+        SHORT_ROUNDS,
         Pick::Minimum,
         &mut [
             ("ours", &mut || time(CALLS, &mut admit_ours)),
@@ -142,7 +144,7 @@ fn refuse() -> Comparison {
         .layer(bare);
     assert!(call_now(&mut ours, 0).is_ok() && call_now(&mut peer, 0).is_ok());
     Comparison::of(
-        ROUNDS,
+        SHORT_ROUNDS,
         Pick::Minimum,
         &mut [
             ("ours", &mut || time(CALLS, |n| call_now(&mut ours, n).unwrap_err())),
