@@ -7,6 +7,7 @@ use tower_steady::rate_limit::{KeyedLimiter, Quota, RateLimitLayer};
 use tower_steady::testing::MiniExecutor;
 
 const ONE_SHOT_KEYS: u64 = 10_000_000;
+const BATCH: u64 = 500;
 
 fn main() {
     // `cargo test --all-targets` runs benchmarks too, unoptimised and without this flag.
@@ -25,24 +26,35 @@ fn main() {
 /// Each key comes once, as when a flood of addresses scans a server.
 fn one_shot_keys(quota: Quota) {
     let limiter = KeyedLimiter::new(quota);
-    let (start, mut slowest, mut over_1_ms) = (Instant::now(), Duration::ZERO, 0);
+    let (start, mut slowest, mut slowest_own) = (Instant::now(), Duration::ZERO, Duration::ZERO);
     let memory = allocation_counter::measure(|| {
-        let mut before = Instant::now();
-        for key in 0..ONE_SHOT_KEYS {
-            assert!(limiter.try_acquire(key).is_ok());
-            let now = Instant::now();
-            slowest = slowest.max(now - before);
-            over_1_ms += u32::from(now - before > Duration::from_millis(1));
-            before = now;
+        for batch in 0..ONE_SHOT_KEYS / BATCH {
+            let (preempted_before, mut slowest_here) = (preempted(), Duration::ZERO);
+            let mut before = Instant::now();
+            for key in batch * BATCH..(batch + 1) * BATCH {
+                assert!(limiter.try_acquire(key).is_ok());
+                let now = Instant::now();
+                slowest_here = slowest_here.max(now - before);
+                before = now;
+            }
+            slowest = slowest.max(slowest_here);
+            let own = slowest_here.saturating_sub(preempted() - preempted_before);
+            slowest_own = slowest_own.max(own);
         }
     });
     println!(
-        "one-shot-keys   {ONE_SHOT_KEYS} at {quota}: {:.0?} each; {} held; peak {:.1} MB; \
-         slowest call {slowest:.2?}; {over_1_ms} over 1 ms",
-        start.elapsed() / ONE_SHOT_KEYS as u32,
+        "one-shot-keys   {ONE_SHOT_KEYS} at {quota} in {:.1?}; {} held; peak {:.1} MB; \
+         slowest call {slowest:.2?}, or {slowest_own:.2?} less time preempted",
+        start.elapsed(),
         limiter.key_count(),
         memory.bytes_max as f64 / 1e6,
     );
+}
+
+/// How long this thread has waited for a processor. Only Linux says.
+fn preempted() -> Duration {
+    let stats = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(stats.split(' ').nth(1).and_then(|n| n.parse().ok()).unwrap_or(0))
 }
 
 /// The real time that it takes to serve waiters on one key, with no time spent asleep.
