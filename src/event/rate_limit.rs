@@ -34,6 +34,9 @@ pub enum RateLimitEvent<'a> {
     /// At `max_keys`, a key that had tokens in use was forgotten to make room for a new one.
     #[non_exhaustive]
     Evicted {},
+    /// An HTTP request had no peer address, so it got a 500, or passed a limiter that only reports.
+    #[non_exhaustive]
+    ClientIpUnknown {},
     /// A call to the store failed.
     #[non_exhaustive]
     StoreFailed {
@@ -60,6 +63,7 @@ impl<'a> RateLimitEvent<'a> {
                 Summary::new(Severity::Notable, "paused").duration(duration)
             }
             Self::Evicted {} => Summary::new(Severity::Warning, "evicted"),
+            Self::ClientIpUnknown {} => Summary::new(Severity::Warning, "client_ip_unknown"),
             Self::StoreFailed { error } => {
                 Summary::new(Severity::Warning, "store_failed").error(error)
             }
