@@ -11,9 +11,10 @@ use crate::util::opaque_debug;
 pin_project! {
     /// The future of [`RateLimit`](super::RateLimit).
     #[must_use = "futures do nothing unless polled"]
-    pub struct ResponseFuture<S, Request> where S: Service<Request> {
+    // As `S::Future` in a field, `F` would keep rustc from proving some callers' tasks `Send`.
+    pub struct ResponseFuture<S, Request, F> {
         #[pin]
-        state: State<S, Request, S::Future>,
+        state: State<S, Request, F>,
     }
 }
 
@@ -29,8 +30,8 @@ pin_project! {
     }
 }
 
-impl<S: Service<Request>, Request> ResponseFuture<S, Request> {
-    pub(super) fn called(call: S::Future) -> Self {
+impl<S, Request, F> ResponseFuture<S, Request, F> {
+    pub(super) fn called(call: F) -> Self {
         Self { state: State::Called { call } }
     }
 
@@ -43,7 +44,7 @@ impl<S: Service<Request>, Request> ResponseFuture<S, Request> {
     }
 }
 
-impl<S, Request> Future for ResponseFuture<S, Request>
+impl<S, Request> Future for ResponseFuture<S, Request, S::Future>
 where
     S: Service<Request>,
     S::Error: Into<BoxError>,
@@ -85,4 +86,4 @@ fn poll_admitted<S: Service<Request, Error: Into<BoxError>>, Request>(
     inner.poll_ready(cx).map_err(Into::into)
 }
 
-opaque_debug!(ResponseFuture<S, Request> where S: Service<Request>);
+opaque_debug!(ResponseFuture<S, Request, F>);

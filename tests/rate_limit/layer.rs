@@ -1,9 +1,11 @@
 use std::io;
 
 use tower::limit::ConcurrencyLimit;
-use tower::{Layer, Service, ServiceExt};
+use tower::util::BoxCloneService;
+use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_steady::rate_limit::{MemoryStore, Quota, RateLimitBuilder, RateLimitLayer};
 use tower_steady::testing::{MiniExecutor, MockService, Reply};
+use tower_steady::timeout::TimeoutLayer;
 
 use crate::{Kind, Log, Request, ask, by_plan, from, kind_of, mock, ms, secs, wait_of};
 
@@ -137,7 +139,7 @@ fn inner_errors_come_through_unwrapped() {
     let inner =
         MockService::script(executor.clock(), [Reply::<(), _>::err(io::Error::other("call"))]);
     let mut service = by_plan(&executor).max_wait(secs(1)).build().layer(inner.clone());
-    let message = |error: tower::BoxError| error.downcast::<io::Error>().unwrap().to_string();
+    let message = |error: BoxError| error.downcast::<io::Error>().unwrap().to_string();
     assert_eq!(message(executor.block_on(service.clone().oneshot(from("a"))).unwrap_err()), "call");
 
     inner.fail_next_ready(io::Error::other("before"));
@@ -160,4 +162,17 @@ fn debug_shows_rules_and_never_keys() {
     for text in [format!("{builder:?}"), format!("{layer:?}"), format!("{:?}", layer.layer(()))] {
         assert!(text.contains(r#"["plan"]"#) && !text.contains("secret"), "{text}");
     }
+}
+
+#[test]
+fn calls_over_a_boxed_service_can_be_awaited_in_a_task_that_is_send() {
+    fn sendable<F: Future + Send + 'static>(task: F) -> F {
+        task
+    }
+    let executor = MiniExecutor::new();
+    let inner = BoxCloneService::new(tower::service_fn(async |_: Request| Ok::<_, BoxError>(())));
+    let inner = TimeoutLayer::new(secs(1)).layer(inner);
+    let mut limited = by_plan(&executor).build().layer(inner);
+    let task = sendable(async move { limited.ready().await?.call(from("a")).await });
+    executor.block_on(task).unwrap();
 }
