@@ -10,21 +10,23 @@ use super::{BoxWork, Member, Outcome, work};
 use crate::error::SingleFlightError;
 use crate::util::opaque_debug;
 
+// `T` and `F` are parameters because the compiler cannot always prove that `S::Future` is `Send`
+// inside an `async` block.
 pin_project! {
-    /// The future of [`SingleFlight`](super::SingleFlight).
+    /// The future of [`SingleFlight`](super::SingleFlight), around the inner service's future `F`.
     #[must_use = "futures do nothing unless polled"]
-    pub struct ResponseFuture<S: Service<Request>, Request> {
+    pub struct ResponseFuture<S, Request, T, F> {
         #[pin]
-        state: State<S, Request>,
+        state: State<S, Request, T, F>,
     }
 }
 
 pin_project! {
     #[project = StateProjection]
-    enum State<S: Service<Request>, Request> {
-        PassedThrough { #[pin] call: S::Future },
+    enum State<S, Request, T, F> {
+        PassedThrough { #[pin] call: F },
         InFlight {
-            member: Member<Shared<S::Response>>,
+            member: Member<Shared<T>>,
             // What a waiter runs if it takes over.
             own_call: Option<(S, Request)>,
             share_errors: bool,
@@ -33,13 +35,13 @@ pin_project! {
     }
 }
 
-impl<S: Service<Request>, Request> ResponseFuture<S, Request> {
-    pub(super) fn passed_through(call: S::Future) -> Self {
+impl<S, Request, T, F> ResponseFuture<S, Request, T, F> {
+    pub(super) fn passed_through(call: F) -> Self {
         Self { state: State::PassedThrough { call } }
     }
 
     pub(super) fn in_flight(
-        member: Member<Shared<S::Response>>,
+        member: Member<Shared<T>>,
         own_call: Option<(S, Request)>,
         share_errors: bool,
     ) -> Self {
@@ -58,15 +60,15 @@ pub(super) fn own_work<T: Clone + Send + 'static, E: Into<BoxError>>(
     work(call.map(move |result| Ending::new(result, share_errors)), Ending::for_waiters)
 }
 
-impl<S, Request> Future for ResponseFuture<S, Request>
+impl<S, Request, T, F> Future for ResponseFuture<S, Request, T, F>
 where
-    S: Service<Request> + Send + 'static,
-    S::Response: Clone + Send + 'static,
+    S: Service<Request, Response = T, Future = F> + Send + 'static,
     S::Error: Into<BoxError>,
-    S::Future: Send + 'static,
+    F: Future<Output = Result<T, S::Error>> + Send + 'static,
+    T: Clone + Send + 'static,
     Request: Send + 'static,
 {
-    type Output = Result<S::Response, BoxError>;
+    type Output = Result<T, BoxError>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().state.project() {
@@ -87,4 +89,4 @@ where
     }
 }
 
-opaque_debug!(ResponseFuture<S, Request> where S: Service<Request>);
+opaque_debug!(ResponseFuture<S, Request, T, F>);

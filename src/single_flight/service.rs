@@ -31,7 +31,7 @@ where
 {
     type Response = T;
     type Error = BoxError;
-    type Future = ResponseFuture<S, Request>;
+    type Future = ResponseFuture<S, Request, T, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(cx).map_err(Into::into)

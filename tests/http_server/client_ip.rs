@@ -45,6 +45,7 @@ fn x_forwarded_for_is_read_from_the_right_in_every_form() {
             (&["[2001:db8::1]:443"], "2001:db8::1"),
             (&["2001:db8::1:51000"], "2001:db8::1"),
             (&["fe80::1%eth0"], "fe80::1"),
+            (&["192.0.2.1%2, 10.0.0.2%2:443"], "192.0.2.1"),
             (&["::ffff:192.0.2.1, ::ffff:a00:2"], "192.0.2.1"),
             (&["\"unclosed, 192.0.2.1"], "192.0.2.1"),
         ],
@@ -184,6 +185,18 @@ fn trusted_proxies_parse_as_people_write_them() {
         assert_eq!(proxies.contains(address.parse().unwrap()), trusted, "{address}");
     }
     assert_eq!(" ".parse(), Ok(TrustedProxies::default()));
+    let clean = "10.0.0.0/8, ::1".parse::<TrustedProxies>();
+    for text in [
+        r#""10.0.0.0/8, ::1""#,
+        "'10.0.0.0/8' '::1'",
+        "10.0.0.0/8;[::1];",
+        r#"[ "10.0.0.0/8", "::1" ]"#,
+    ] {
+        assert_eq!(text.parse(), clean, "{text}");
+    }
+    for text in ["[::1]:80", "10.0.0.1:80", "10.0.0.0 /8", "10.0.0.*", "*"] {
+        assert!(text.parse::<TrustedProxies>().is_err(), "{text}");
+    }
     assert_eq!(
         "10.0.0.0/8, lb.internal".parse::<TrustedProxies>().unwrap_err().to_string(),
         r#"invalid trusted proxies: "lb.internal" is not an address or a range such as "10.0.0.0/8""#
@@ -213,7 +226,13 @@ fn any_range_holds_exactly_the_addresses_with_its_prefix_and_noise_never_panics(
 fn trusted_proxies_load_from_configuration() {
     let load = serde_json::from_str::<TrustedProxies>;
     assert_eq!(load(r#""10.0.0.0/8""#).unwrap(), "10.0.0.0/8".parse().unwrap());
-    assert!(load(r#""nope""#).unwrap_err().to_string().contains("trusted proxies"));
+    let both = "10.0.0.0/8, ::1".parse().unwrap();
+    assert_eq!(load(r#"["10.0.0.0/8", "::1"]"#).unwrap(), both);
+    assert_eq!(serde_yaml_ng::from_str::<TrustedProxies>("- 10.0.0.0/8\n- ::1").unwrap(), both);
+    assert_eq!(load("[]").unwrap(), TrustedProxies::default());
+    for (wrong, named) in [(r#""nope""#, "nope"), (r#"["::1", "nope"]"#, "nope"), ("8", "ranges")] {
+        assert!(load(wrong).unwrap_err().to_string().contains(named), "{wrong}");
+    }
 }
 
 #[test]
@@ -229,6 +248,9 @@ fn ipv6_is_grouped_by_prefix_and_mapped_ipv4_is_not() {
     assert!(!share_a_bucket(default, "2001:db8::1", "2001:db8:0:1::1"));
     assert!(share_a_bucket(default, "::ffff:192.0.2.1", "192.0.2.1"));
     assert!(!share_a_bucket(default, "::ffff:192.0.2.1", "::ffff:192.0.2.2"));
+    assert!(share_a_bucket(default, "64:ff9b::192.0.2.1", "192.0.2.1"));
+    assert!(!share_a_bucket(default, "64:ff9b::192.0.2.1", "64:ff9b::192.0.2.2"));
+    assert!(share_a_bucket(default, "64:ff9b::1:0:1", "64:ff9b::1:0:2"));
 
     let wider = &ClientIp::peer().ipv6_prefix(56).unwrap();
     assert!(share_a_bucket(wider, "2001:db8::1", "2001:db8:0:ff::1"));
@@ -253,15 +275,16 @@ fn a_missing_peer_address_is_an_error_that_names_the_fix() {
 
 #[cfg(feature = "axum-0_8")]
 #[test]
-fn the_peer_comes_from_the_hook_then_an_extension_then_axum_or_its_mock() {
+fn the_peer_comes_from_the_hook_then_axum_or_its_mock_and_last_a_bare_extension() {
     use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
 
     let peer = |n| SocketAddr::from(([192, 0, 2, n], 4000));
-    let mut request = head(get("/").extension(MockConnectInfo(peer(1))));
+    // An application may keep any address there, such as its own, and all clients would share it.
+    let mut request = head(get("/").extension(peer(1)));
     assert_eq!(ClientIp::peer().address(&request), Some(peer(1).ip()));
-    request.extensions.insert(ConnectInfo(peer(2)));
+    request.extensions.insert(MockConnectInfo(peer(2)));
     assert_eq!(ClientIp::peer().address(&request), Some(peer(2).ip()));
-    request.extensions.insert(peer(3));
+    request.extensions.insert(ConnectInfo(peer(3)));
     assert_eq!(ClientIp::peer().peer_from(|_| None).address(&request), Some(peer(3).ip()));
     let by_hand = ClientIp::peer().peer_from(move |_| Some(peer(4).ip()));
     assert_eq!(by_hand.address(&request), Some(peer(4).ip()));

@@ -271,3 +271,39 @@ fn a_request_that_cannot_wait_gets_a_503_that_invites_a_retry() {
     let rig = Rig::answering(public().max_waiters(0).refusal(|r| Response::new(r.code())), &[]);
     assert_eq!(rig.together([get("/"), get("/")]).map(text), ["0", "too_many_waiters"]);
 }
+
+#[test]
+fn a_layer_on_both_a_router_and_its_route_does_not_wait_for_itself() {
+    let rig = Rig::answering(public(), &[]);
+    let other = public().clock(rig.executor.clock()).build();
+    let service = rig.layer.layer(other.layer(rig.layer.layer(rig.mock.clone())));
+    let calls = [(); 2].map(|()| rig.executor.spawn(service.clone().oneshot(empty(get("/")))));
+    rig.executor.advance(ms(50));
+    assert_eq!((rig.layer.waiter_count(), other.flight_count()), (1, 1));
+    rig.executor.run();
+    assert_eq!(calls.map(|call| text(call.try_take().unwrap().unwrap().unwrap())), ["0"; 2]);
+    assert_eq!(rig.executor.elapsed(), ms(100));
+}
+
+#[test]
+fn a_field_that_describes_the_response_is_never_taken_for_an_echo() {
+    for (name, value) in [
+        ("content-type", "application/json"),
+        ("content-language", "de"),
+        ("cache-control", "max-age=0"),
+    ] {
+        let builder = public().ignore_header(HeaderName::from_static(name));
+        let rig = Rig::answering(builder, &[(name, value)]);
+        let [_, copy] = rig.together([get("/").header(name, value), get("/")]);
+        assert_eq!((header(&copy, name), rig.mock.calls()), (Some(value), 1));
+    }
+}
+
+#[test]
+fn a_refused_head_has_no_body() {
+    let rig = Rig::answering(public().max_wait(ms(50)).max_waiters(1), &[]);
+    let [_, refused @ ..] = rig.together([(); 3].map(|()| get("/").method("HEAD")));
+    for answer in refused {
+        assert!(answer.status() == 503 && answer.body().is_end_stream());
+    }
+}

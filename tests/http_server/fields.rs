@@ -1,6 +1,6 @@
 use tower::{Layer, service_fn};
 use tower_steady::http::server::RateLimitFields::{self, Draft10, XRateLimit};
-use tower_steady::http::server::{RateLimitBuilder, RateLimitLayer};
+use tower_steady::http::server::{RateLimitBuilder, RateLimitLayer, Refusal};
 use tower_steady::rate_limit::Quota;
 
 use super::*;
@@ -140,4 +140,38 @@ fn an_inner_grpc_pushback_also_waits_for_the_outer_tokens() {
     let call = || send(&executor, &service, get("/").header("content-type", "application/grpc"));
     assert_eq!(header(&call(), "grpc-status"), None);
     assert_eq!(header(&call(), "grpc-retry-pushback-ms"), Some("30000"));
+}
+
+#[test]
+fn retry_after_covers_the_outer_tokens_without_fields_too() {
+    for (outer, max_wait, expected) in [("2/min", 0, 30), ("2/min", 5, 30), ("3/min", 0, 1)] {
+        let executor = MiniExecutor::new();
+        let outer = rules(&executor, &[("out", outer)]).max_wait(ms(max_wait)).build();
+        let service = outer.layer(rules(&executor, &[("in", "1/s")]).build().layer(hello()));
+        send(&executor, &service, get("/"));
+
+        let refused = send(&executor, &service, get("/"));
+        assert_eq!(seen(&refused, Draft10), format!("429 | {expected}"));
+        let wait = Duration::from_secs(expected);
+        assert_eq!(refused.extensions().get::<Refusal>().unwrap().retry_after(), Some(wait));
+        executor.advance(wait);
+        assert_eq!(send(&executor, &service, get("/")).status(), 200);
+    }
+}
+
+#[test]
+fn retry_after_is_not_raised_by_a_limit_that_only_reports_or_for_a_final_refusal() {
+    let executor = MiniExecutor::new();
+    let outer = rules(&executor, &[("out", "1/min")]);
+    let inner = rules(&executor, &[("in", "1/s")]);
+
+    let service =
+        outer.clone().report_only(true).build().layer(inner.clone().build().layer(hello()));
+    send(&executor, &service, get("/"));
+    assert_eq!(seen(&send(&executor, &service, get("/")), Draft10), "429 | 1");
+
+    let service = outer.build().layer(inner.cost(|_| 2).build().layer(hello()));
+    let refused = send(&executor, &service, get("/"));
+    assert_eq!(seen(&refused, Draft10), "429");
+    assert_eq!(refused.extensions().get::<Refusal>().unwrap().retry_after(), None);
 }

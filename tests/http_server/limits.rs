@@ -257,3 +257,14 @@ fn an_admit_by_address_allocates_nothing() {
     let requests = requests();
     assert_eq!(allocation_counter::measure(|| requests.into_iter().for_each(admit)).count_total, 0);
 }
+
+#[test]
+fn a_missing_address_is_reported_and_refused_unless_the_limit_only_reports() {
+    for (report_only, status) in [(false, 500), (true, 200)] {
+        let (executor, events) = (MiniExecutor::new(), Events::default());
+        let builder = per_ip(&executor, Quota::per_hour(1)).on_event(events.listener());
+        let layer = builder.report_only(report_only).build();
+        assert_eq!(statuses(&executor, &layer, [get("/"), get("/")]), [status; 2]);
+        assert_eq!((events.count("client_ip_unknown"), layer.key_count()), (2, 0));
+    }
+}

@@ -7,6 +7,7 @@ mod fields;
 mod limits;
 mod scope;
 mod servers;
+mod spawning;
 mod unshared;
 
 use std::convert::Infallible;
@@ -43,12 +44,9 @@ fn head(request: Builder) -> Parts {
 }
 
 /// A service that answers 200 at once.
-fn hello() -> impl Service<
-    Request<String>,
-    Response = Response<String>,
-    Error = Infallible,
-    Future: Send + Unpin,
-> + Clone
+fn hello()
+-> impl Service<Request<String>, Response = Response<String>, Error = Infallible, Future: Send + Unpin>
++ Clone
 + Send
 + Sync {
     tower::service_fn(|_| std::future::ready(Ok(Response::new(String::new()))))

@@ -37,6 +37,7 @@ fn a_credential_is_one_scope_however_its_scheme_is_written() {
 #[test]
 fn debug_says_where_the_scope_comes_from() {
     let scopes = [Scope::extension::<u64>(), Scope::header(AUTHORIZATION), Scope::public()];
-    let expected = r#"[Scope::extension::<u64>(), Scope::header("authorization"), Scope::public()]"#;
+    let expected =
+        r#"[Scope::extension::<u64>(), Scope::header("authorization"), Scope::public()]"#;
     assert_eq!(format!("{scopes:?}"), expected);
 }

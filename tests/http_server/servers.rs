@@ -100,10 +100,14 @@ async fn axum_shares_one_limit_across_routes_connections_and_protocols() {
             .route("/free", routing::get(async || "free"));
         let address = serve(app).await;
 
-        for (path, http2, left) in [("/a", false, "2"), ("/nested/b", true, "1"), ("/a", true, "0")] {
+        for (path, http2, left) in [("/a", false, "2"), ("/nested/b", true, "1"), ("/a", true, "0")]
+        {
             let response = fetch(address, http2, get(path)).await;
             assert_eq!(header(&response, "x-ratelimit-remaining"), Some(left));
-            assert_eq!((response.status().as_u16(), header(&response, "content-length")), (200, Some("1")));
+            assert_eq!(
+                (response.status().as_u16(), header(&response, "content-length")),
+                (200, Some("1"))
+            );
         }
         let refused = fetch(address, false, get("/nested/b")).await;
         assert!(refused.status() == 429 && header(&refused, "retry-after").is_some());
@@ -128,7 +132,8 @@ async fn nested_balances(builder: SingleFlightBuilder) -> (Vec<Response<Bytes>>,
 
 #[tokio::test]
 async fn nested_routes_of_two_accounts_are_never_shared() {
-    let by_hand = public().original_uri(|request| Some(&request.extensions.get::<OriginalUri>()?.0));
+    let by_hand =
+        public().original_uri(|request| Some(&request.extensions.get::<OriginalUri>()?.0));
     for builder in [by_hand].into_iter().chain(cfg!(feature = "axum-0_8").then(public)) {
         let (answers, runs) = nested_balances(builder).await;
         assert_eq!(answers.iter().map(Response::body).collect::<Vec<_>>(), ["1", "2", "1", "2"]);
@@ -177,7 +182,8 @@ async fn from_fn_timeout_and_compression_fit_on_either_side() {
             false => app.layer((others.clone(), limit, coalesce)),
         };
         let address = serve(app).await;
-        let request = |encoding| fetch(address, false, get("/").header("accept-encoding", encoding));
+        let request =
+            |encoding| fetch(address, false, get("/").header("accept-encoding", encoding));
 
         let answers = join_all(["gzip", "identity", "gzip", "identity"].map(request)).await;
         assert_eq!(gate.runs(), 2);
@@ -231,8 +237,11 @@ async fn a_plain_hyper_server_takes_both_layers_on_either_protocol() {
                     request
                 });
                 tokio::spawn(async move {
-                    let (socket, service) = (TokioIo::new(socket), TowerToHyperService::new(service));
-                    let _ = auto::Builder::new(TokioExecutor::new()).serve_connection(socket, service).await;
+                    let (socket, service) =
+                        (TokioIo::new(socket), TowerToHyperService::new(service));
+                    let _ = auto::Builder::new(TokioExecutor::new())
+                        .serve_connection(socket, service)
+                        .await;
                 });
             }
         });
@@ -243,7 +252,10 @@ async fn a_plain_hyper_server_takes_both_layers_on_either_protocol() {
             assert_eq!(answer.body(), if method == "HEAD" { "" } else { "hello" });
         }
         assert_eq!(gate.runs(), 1);
-        assert_eq!(fetch(address, http2, get("/")).await.status(), 429);
+        // On HTTP/2 hyper would send a body even in answer to HEAD, which breaks the stream.
+        let (refused, whole) = (request().await, fetch(address, http2, get("/")).await);
+        assert_eq!((refused.status().as_u16(), refused.body().is_empty()), (429, method == "HEAD"));
+        assert_eq!(header(&refused, "content-length"), Some(&*whole.body().len().to_string()));
     }
 }
 
@@ -251,9 +263,11 @@ async fn a_plain_hyper_server_takes_both_layers_on_either_protocol() {
 async fn a_tonic_client_gets_resource_exhausted_and_a_pushback() {
     let by_hand = ClientIp::peer()
         .peer_from(|request| Some(request.extensions.get::<TcpConnectInfo>()?.remote_addr()?.ip()));
-    for client_ip in [by_hand].into_iter().chain(cfg!(feature = "tonic-0_14").then(ClientIp::peer)) {
+    for client_ip in [by_hand].into_iter().chain(cfg!(feature = "tonic-0_14").then(ClientIp::peer))
+    {
         let clock = MiniExecutor::new().clock();
-        let limit = RateLimitLayer::builder().rule("ip", client_ip, Quota::per_minute(1)).clock(clock);
+        let limit =
+            RateLimitLayer::builder().rule("ip", client_ip, Quota::per_minute(1)).clock(clock);
         let (listener, address) = listen().await;
         let server = tonic::transport::Server::builder()
             .layer(limit.build())

@@ -28,6 +28,43 @@ pin_project! {
     ///
     /// It yields the same bytes, trailers and error as `B`, whether or not the layer had to read
     /// some of it. axum, hyper and tonic accept it as it is.
+    ///
+    /// The server's [`IdempotencyLayer`](crate::http::server::IdempotencyLayer) hands on the
+    /// request's body in this type, which matters to whatever is directly inside it and names one:
+    ///
+    /// ```
+    /// use std::convert::Infallible;
+    /// use axum::middleware::{Next, from_fn};
+    /// use axum::{Router, extract::Request, response::Response, routing::post};
+    /// use hyper::body::Incoming;
+    /// use tower::{Service, ServiceBuilder};
+    /// use tower_steady::http::{Body, server::IdempotencyLayer};
+    ///
+    /// async fn audit(request: Request, next: Next) -> Response {
+    ///     next.run(request).await
+    /// }
+    ///
+    /// // `from_fn` takes only axum's body, and axum converts between two calls of `layer`.
+    /// fn apart(once: IdempotencyLayer) -> Router {
+    ///     Router::new().route("/", post(|| async {})).layer(from_fn(audit)).layer(once)
+    /// }
+    ///
+    /// // Within one `ServiceBuilder`, convert it yourself.
+    /// fn together(once: IdempotencyLayer) -> Router {
+    ///     let layers = ServiceBuilder::new()
+    ///         .layer(once)
+    ///         .map_request(|request: Request<Body<_>>| request.map(axum::body::Body::new))
+    ///         .layer(from_fn(audit));
+    ///     Router::new().route("/", post(|| async {})).layer(layers)
+    /// }
+    ///
+    /// // A hyper handler takes `Body<Incoming>` in place of `Incoming`.
+    /// fn on_hyper(once: IdempotencyLayer) -> impl Service<Request<Incoming>> {
+    ///     ServiceBuilder::new().layer(once).service_fn(async |_: Request<Body<Incoming>>| {
+    ///         Ok::<_, Infallible>(Response::new(String::from("charged")))
+    ///     })
+    /// }
+    /// ```
     pub struct Body<B: HttpBody> {
         #[pin]
         kind: Kind<B>,

@@ -34,6 +34,12 @@
 //! single flight. A replayed or shared response then still needs credentials and counts against
 //! its caller's quota.
 //!
+//! # Bodies
+//!
+//! Each layer wraps the response's body in [`Body`](super::Body). [`IdempotencyLayer`] reads the
+//! request's, so it wraps that too. axum's routes accept it, and `Body` shows the one line that a
+//! hyper handler or a `from_fn` in the same `ServiceBuilder` needs.
+//!
 //! # Readiness and cancellation
 //!
 //! Each layer is ready when the inner service is, and a request that waits gives that readiness

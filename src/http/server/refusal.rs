@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Response, StatusCode};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Method, Response, StatusCode};
 use http_body::Body as HttpBody;
 use serde_json::json;
 
@@ -152,7 +152,18 @@ impl Refuser {
         self.render(refusal).map(Body::from)
     }
 
-    pub(super) fn render(&self, refusal: Refusal) -> Response<Bytes> {
+    /// Like [`respond`](Self::respond), for a request that may be a `HEAD`. On HTTP/2 hyper would
+    /// send its body, which clients take for a protocol error.
+    pub(super) fn respond_to(&self, method: &Method, refusal: Refusal) -> Response<Bytes> {
+        let mut response = self.render(refusal);
+        if method == Method::HEAD {
+            let length = std::mem::take(response.body_mut()).len();
+            response.headers_mut().insert(CONTENT_LENGTH, length.into());
+        }
+        response
+    }
+
+    fn render(&self, refusal: Refusal) -> Response<Bytes> {
         let mut response = (self.0)(&refusal);
         let headers = response.headers_mut();
         if let Some(wait) = refusal.retry_after {

@@ -2,7 +2,7 @@
 //! and nothing in it can change how the rest is read.
 
 use std::iter;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use http::HeaderMap;
 use http::header::FORWARDED;
@@ -72,14 +72,11 @@ fn for_parameter(element: &[u8]) -> Option<&[u8]> {
     values.next().filter(|_| values.next().is_none())
 }
 
-/// An address, with or without quotes, brackets, a zone and a port.
+/// An address, with or without quotes, brackets, a port and a zone, which F5 adds to IPv4 too.
 fn node(text: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(text).ok()?;
     let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
-    let bare = |text: &str| match text.split_once('%') {
-        Some((address, _zone)) => address.parse::<Ipv6Addr>().ok().map(IpAddr::from),
-        None => text.parse().ok(),
-    };
+    let bare = |text: &str| text.split('%').next()?.parse::<IpAddr>().ok();
     let address = match text.strip_prefix('[') {
         Some(bracketed) => bare(bracketed.split_once(']')?.0),
         None => bare(text).or_else(|| bare(text.rsplit_once(':')?.0)),

@@ -4,7 +4,7 @@ mod hops;
 mod proxies;
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use http::request::Parts;
@@ -16,6 +16,9 @@ pub use proxies::TrustedProxies;
 use super::{Refusal, RefusalKind};
 use crate::error::ConfigError;
 
+/// Where a translator in front of an IPv6-only server puts every IPv4 client (RFC 6052).
+const NAT64: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0), 96);
+
 type PeerOf = dyn Fn(&Parts) -> Option<IpAddr> + Send + Sync;
 
 /// The client's address, as the key of a rate limit rule.
@@ -25,9 +28,9 @@ type PeerOf = dyn Fn(&Parts) -> Option<IpAddr> + Send + Sync;
 /// | Source | Set by |
 /// |---|---|
 /// | [`peer_from`](Self::peer_from) | you |
-/// | a [`SocketAddr`] extension | you, in a hyper accept loop or a test |
 /// | `ConnectInfo<SocketAddr>` (feature `axum-0_8`) | `into_make_service_with_connect_info` |
 /// | `TcpConnectInfo` (feature `tonic-0_14`) | tonic's server |
+/// | a [`SocketAddr`] extension | you, in a hyper accept loop or a test |
 ///
 /// A request with none gets a 500 that names the fix. It never falls into a shared bucket.
 ///
@@ -76,6 +79,8 @@ impl ClientIp {
 
     /// How many leading bits of an IPv6 address name one client. The default is 64, because one
     /// subscriber usually holds at least a /64.
+    ///
+    /// An IPv4 client that arrives mapped, or translated into `64:ff9b::/96`, counts as IPv4.
     ///
     /// # Errors
     ///
@@ -132,6 +137,9 @@ impl ClientIp {
     #[inline]
     pub(super) fn group(&self, request: &Parts) -> Result<IpAddr, Refusal> {
         match self.address(request).ok_or_else(peer_unknown)? {
+            IpAddr::V6(address) if NAT64.contains(&address) => {
+                Ok(Ipv4Addr::from_bits(address.to_bits() as u32).into())
+            }
             IpAddr::V6(address) => {
                 Ok(Ipv6Net::new_assert(address, self.ipv6_prefix).network().into())
             }
@@ -150,20 +158,28 @@ impl fmt::Debug for ClientIp {
     }
 }
 
+/// The server's own word comes first: a bare `SocketAddr` may be any address that the application
+/// keeps, and would then put every client in one bucket.
 #[inline]
 fn socket_peer(request: &Parts) -> Option<SocketAddr> {
     let extensions = &request.extensions;
-    let peer = extensions.get::<SocketAddr>().copied();
     #[cfg(feature = "axum-0_8")]
-    let peer = {
+    {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
-        peer.or_else(|| Some(extensions.get::<ConnectInfo<SocketAddr>>()?.0))
-            .or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0))
-    };
+        if let Some(ConnectInfo(peer)) = extensions.get() {
+            return Some(*peer);
+        }
+        if let Some(MockConnectInfo(peer)) = extensions.get() {
+            return Some(*peer);
+        }
+    }
     #[cfg(feature = "tonic-0_14")]
-    let peer = peer
-        .or_else(|| extensions.get::<tonic::transport::server::TcpConnectInfo>()?.remote_addr());
-    peer
+    if let Some(tonic::transport::server::TcpConnectInfo { remote_addr: Some(peer), .. }) =
+        extensions.get()
+    {
+        return Some(*peer);
+    }
+    extensions.get().copied()
 }
 
 #[cold]

@@ -8,8 +8,8 @@ use crate::error::ConfigError;
 
 /// The addresses of the proxies whose forwarding header is believed. The default is none.
 ///
-/// It parses from addresses and CIDR ranges, separated by commas or spaces. With the feature `serde`
-/// it loads from the same text.
+/// It parses from addresses and CIDR ranges, separated by commas, semicolons or spaces, and maybe in
+/// quotes or brackets. With the feature `serde` it loads from the same text, or from a list.
 ///
 /// ```
 /// use tower_steady::http::server::TrustedProxies;
@@ -35,7 +35,8 @@ impl FromStr for TrustedProxies {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let entries = text.split(|c: char| c == ',' || c.is_whitespace());
+        let entries = text.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
+        let entries = entries.map(|entry| entry.trim_matches(['"', '\'', '[', ']']));
         entries.filter(|entry| !entry.is_empty()).map(range).collect::<Result<_, _>>().map(Self)
     }
 }
@@ -43,7 +44,18 @@ impl FromStr for TrustedProxies {
 #[cfg(feature = "serde")]
 impl<'de> serde::Deserialize<'de> for TrustedProxies {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        #[derive(serde::Deserialize)]
+        #[serde(untagged, expecting = "expected addresses and ranges, as text or a list of texts")]
+        enum Written {
+            Text(String),
+            List(Vec<String>),
+        }
+
+        let text = match Written::deserialize(deserializer)? {
+            Written::Text(text) => text,
+            Written::List(entries) => entries.join(","),
+        };
+        text.parse().map_err(serde::de::Error::custom)
     }
 }
 

@@ -3,15 +3,13 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use http::header::RETRY_AFTER;
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::layer::Shared;
-use super::refuse::pushback_millis;
 use crate::http::header::{
-    GRPC_RETRY_PUSHBACK_MS, RATELIMIT, RATELIMIT_POLICY, X_RATELIMIT_LIMIT, X_RATELIMIT_REMAINING,
-    X_RATELIMIT_RESET, remove_rate_limit_fields,
+    RATELIMIT, RATELIMIT_POLICY, X_RATELIMIT_LIMIT, X_RATELIMIT_REMAINING, X_RATELIMIT_RESET,
+    remove_rate_limit_fields,
 };
 use crate::http::server::Refusal;
 use crate::http::server::refusal::whole_seconds;
@@ -46,7 +44,6 @@ pub(super) struct Report {
 struct Standing {
     rule: String,
     quota: Quota,
-    cost: u64,
     outcome: Outcome,
 }
 
@@ -57,7 +54,7 @@ impl Report {
         let style = shared.policy.fields?;
         let standing = |check: &Check| {
             let (outcome, rule) = (check.outcome?, shared.limiter.rule_name(check.rule).to_owned());
-            Some(Standing { rule, quota: check.quota(), cost: check.cost(), outcome })
+            Some(Standing { rule, quota: check.quota(), outcome })
         };
         let standings: Vec<_> = checks.iter().filter_map(standing).collect();
         (!standings.is_empty()).then(|| Box::new(Self { styles: vec![style], standings }))
@@ -68,9 +65,6 @@ impl Report {
         let refusal = response.extensions.get::<Refusal>();
         let was_limited =
             refusal.map_or(response.status, Refusal::status) == StatusCode::TOO_MANY_REQUESTS;
-        if refusal.is_some_and(|refusal| refusal.retry_after().is_some()) {
-            self.delay_retry(&mut response.headers);
-        }
         match response.extensions.remove::<Self>() {
             Some(inner) if !was_limited || inner.has_refused() => self.merge(inner),
             // A limit that we know nothing of refused. To speak of quota left would contradict it.
@@ -93,22 +87,6 @@ impl Report {
 
     fn has_refused(&self) -> bool {
         self.standings.iter().any(|standing| !standing.outcome.has_room())
-    }
-
-    /// A request that was refused further in has still spent this layer's tokens. If they were the
-    /// last, a client that came back at the time named would be refused here.
-    fn delay_retry(&self, headers: &mut HeaderMap) {
-        let Some(wait) = self.standings.iter().map(Standing::wait_to_repeat).max() else { return };
-        let millis = pushback_millis(wait).unsigned_abs().into();
-        for (name, at_least) in
-            [(RETRY_AFTER, whole_seconds(wait)), (GRPC_RETRY_PUSHBACK_MS, millis)]
-        {
-            let named =
-                headers.get(&name).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-            if named.is_some_and(|named| named < at_least) {
-                headers.insert(name, at_least.into());
-            }
-        }
     }
 
     fn merge(&mut self, inner: Self) {
@@ -161,18 +139,6 @@ impl Standing {
     fn slack(&self) -> impl Ord + use<> {
         let has_room = self.outcome.has_room();
         (has_room, has_room.then_some(self.outcome.remaining()), Reverse(self.reset()))
-    }
-
-    /// The time until the same request fits again.
-    fn wait_to_repeat(&self) -> Duration {
-        let Some(after_the_next) =
-            self.cost.checked_sub(self.outcome.remaining().saturating_add(1))
-        else {
-            return Duration::ZERO;
-        };
-        let nanos = self.quota.period().as_nanos().saturating_mul(after_the_next.into());
-        let nanos = saturate(nanos.div_ceil(self.quota.tokens().into()));
-        self.outcome.more_in().saturating_add(Duration::from_nanos(nanos))
     }
 }
 

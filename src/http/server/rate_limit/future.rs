@@ -6,22 +6,21 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body as HttpBody;
 use pin_project_lite::pin_project;
-use tower::util::Oneshot;
-use tower::{Service, ServiceExt};
+use tower::Service;
 
-use super::fields::Report;
+use super::admitted::Admitted;
 use super::layer::Shared;
 use crate::http::Body;
 use crate::rate_limit::Deciding;
 use crate::util::opaque_debug;
 
 pin_project! {
-    /// The future of [`RateLimit`](super::RateLimit).
+    /// The future of [`RateLimit`](super::RateLimit), around the inner service's future `F`.
     #[must_use = "futures do nothing unless polled"]
-    pub struct RateLimitFuture<S: Service<Request<R>>, R> {
+    pub struct RateLimitFuture<S, R, F> {
         #[pin]
-        state: State<S, R>,
-        report: Option<Box<Report>>,
+        state: State<S, R, F>,
+        admitted: Admitted,
     }
 }
 
@@ -29,10 +28,10 @@ pin_project! {
 pin_project! {
     #[project = StateProjection]
     #[project_replace = OwnedState]
-    enum State<S: Service<Request<R>>, R> {
-        Called { #[pin] call: S::Future },
+    enum State<S, R, F> {
+        Called { #[pin] call: F },
         Deciding { deciding: Box<Deciding>, held: Box<Held<S, R>> },
-        Resumed { call: Pin<Box<Oneshot<S, Request<R>>>> },
+        Readying { held: Box<Held<S, R>> },
         Refused { response: Box<Response<Bytes>> },
         Done,
     }
@@ -44,14 +43,17 @@ struct Held<S, R> {
     request: Request<R>,
 }
 
-impl<S: Service<Request<R>>, R> RateLimitFuture<S, R> {
+impl<S, R, F> RateLimitFuture<S, R, F> {
     #[inline]
-    pub(super) fn called(call: S::Future, report: Option<Box<Report>>) -> Self {
-        Self { state: State::Called { call }, report }
+    pub(super) fn called(call: F, admitted: Admitted) -> Self {
+        Self { state: State::Called { call }, admitted }
     }
 
     pub(super) fn refused(response: Response<Bytes>) -> Self {
-        Self { state: State::Refused { response: Box::new(response) }, report: None }
+        Self {
+            state: State::Refused { response: Box::new(response) },
+            admitted: Admitted::default(),
+        }
     }
 
     pub(super) fn deciding(
@@ -61,13 +63,14 @@ impl<S: Service<Request<R>>, R> RateLimitFuture<S, R> {
         request: Request<R>,
     ) -> Self {
         let held = Box::new(Held { shared, inner, request });
-        Self { state: State::Deciding { deciding, held }, report: None }
+        Self { state: State::Deciding { deciding, held }, admitted: Admitted::default() }
     }
 }
 
-impl<S, R, B> Future for RateLimitFuture<S, R>
+impl<S, R, F, B> Future for RateLimitFuture<S, R, F>
 where
-    S: Service<Request<R>, Response = Response<B>>,
+    S: Service<Request<R>, Response = Response<B>, Future = F>,
+    F: Future<Output = Result<Response<B>, S::Error>>,
     B: HttpBody,
 {
     type Output = Result<Response<Body<B>>, S::Error>;
@@ -75,35 +78,34 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let mut response = loop {
+        let response = loop {
             let verdict = match this.state.as_mut().project() {
                 StateProjection::Called { call } => break ready!(call.poll(cx))?,
-                StateProjection::Resumed { call } => break ready!(call.as_mut().poll(cx))?,
+                StateProjection::Readying { held } => Ok(ready!(held.inner.poll_ready(cx))?),
                 StateProjection::Deciding { deciding, .. } => ready!(deciding.poll(cx)),
                 StateProjection::Refused { .. } | StateProjection::Done => Ok(()),
             };
             let refusal = match (this.state.as_mut().project_replace(State::Done), verdict) {
                 (OwnedState::Deciding { deciding, held }, Ok(())) => {
-                    let Held { shared, inner, request } = *held;
-                    *this.report = Report::new(&shared, deciding.checks());
-                    this.state.set(State::Resumed { call: Box::pin(inner.oneshot(request)) });
+                    *this.admitted = Admitted::new(&held.shared, deciding.checks());
+                    this.state.set(State::Readying { held });
+                    continue;
+                }
+                (OwnedState::Readying { mut held }, _) => {
+                    this.state.set(State::Called { call: held.inner.call(held.request) });
                     continue;
                 }
                 (OwnedState::Deciding { deciding, held }, Err(error)) => {
-                    held.shared.refuse_over_limit(&error, deciding.checks(), held.request.headers())
+                    let (request, _) = held.request.into_parts();
+                    held.shared.refuse_over_limit(&error, deciding.checks(), &request)
                 }
                 (OwnedState::Refused { response }, _) => *response,
                 _ => panic!("polled after completion"),
             };
             return Poll::Ready(Ok(refusal.map(Body::from)));
         };
-        if let Some(report) = this.report.take() {
-            let (mut head, body) = response.into_parts();
-            report.write(&mut head);
-            response = Response::from_parts(head, body);
-        }
-        Poll::Ready(Ok(response.map(Body::new)))
+        Poll::Ready(Ok(std::mem::take(this.admitted).finish(response).map(Body::new)))
     }
 }
 
-opaque_debug!(RateLimitFuture<S, R> where S: Service<Request<R>>);
+opaque_debug!(RateLimitFuture<S, R, F>);

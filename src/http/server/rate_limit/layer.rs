@@ -8,6 +8,7 @@ use tower::Layer;
 use super::rule_key::Asking;
 use super::{RateLimit, RateLimitFields, RuleKey};
 use crate::error::ConfigError;
+use crate::event::RateLimitEvent;
 use crate::http::server::{Refusal, Refuser, refusal_setter};
 use crate::key::ToKey;
 use crate::rate_limit::{Checks, Limiter, LimiterSettings, Quota, limiter_setters};
@@ -24,6 +25,7 @@ pub(super) struct Policy {
     exemptions: Vec<OfRequest<bool>>,
     pub(super) fields: Option<RateLimitFields>,
     pub(super) refuser: Refuser,
+    pub(super) report_only: bool,
 }
 
 pub(super) struct Shared {
@@ -41,7 +43,12 @@ impl Shared {
         let cost = policy.cost.as_ref().map_or(1, |cost| cost(request));
         for (rule, (ask, own_cost)) in policy.rules.iter().enumerate() {
             let cost = own_cost.as_ref().map_or(cost, |cost| cost(request));
-            ask(request, Asking { limiter, checks, rule, cost })?;
+            if let Err(refusal) = ask(request, Asking { limiter, checks, rule, cost }) {
+                limiter.hooks().emit(|| RateLimitEvent::ClientIpUnknown {});
+                if !policy.report_only {
+                    return Err(refusal);
+                }
+            }
         }
         Ok(())
     }
@@ -204,9 +211,9 @@ impl RateLimitBuilder {
     /// Reports what would be refused as an [event](crate::event), and lets it through. Use it to
     /// try a limit on real traffic: nothing waits, and no [`fields`](Self::fields) are sent.
     ///
-    /// An unknown client address is still a 500, so that it shows before the limit is enforced.
+    /// A request with no client address goes through too, with an event of its own.
     pub fn report_only(mut self, report_only: bool) -> Self {
-        self.settings.report_only = report_only;
+        self.policy.report_only = report_only;
         self
     }
 
@@ -250,9 +257,8 @@ impl RateLimitBuilder {
         for (name, cost) in rule_costs {
             policy.rules[settings.find_rule("rule_cost", &name)?].1 = Some(cost);
         }
-        policy.fields.take_if(|_| settings.report_only);
-        // A refusal lists every rule that it broke, which takes the outcomes if there are several.
-        settings.wants_outcomes = policy.fields.is_some() || policy.rules.len() > 1;
+        settings.report_only = policy.report_only;
+        settings.wants_outcomes = !policy.report_only;
         Ok(RateLimitLayer { shared: Arc::new(Shared { limiter: Limiter::new(settings)?, policy }) })
     }
 }

@@ -1,5 +1,6 @@
 //! The HTTP and gRPC adapter of the rate limiter.
 
+mod admitted;
 mod fields;
 mod future;
 mod layer;

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::request::Parts;
+use http::{HeaderValue, Response, StatusCode};
 
 use super::fields::Report;
 use super::layer::Shared;
@@ -15,10 +16,10 @@ use crate::rate_limit::Check;
 
 impl Shared {
     #[cold]
-    pub(super) fn refuse(&self, refusal: Refusal, request: &HeaderMap) -> Response<Bytes> {
-        match request.get(CONTENT_TYPE).filter(|_| is_grpc(request)) {
+    pub(super) fn refuse(&self, refusal: Refusal, request: &Parts) -> Response<Bytes> {
+        match request.headers.get(CONTENT_TYPE).filter(|_| is_grpc(&request.headers)) {
             Some(content_type) => trailers_only(refusal, content_type.clone()),
-            None => self.policy.refuser.render(refusal),
+            None => self.policy.refuser.respond_to(&request.method, refusal),
         }
     }
 
@@ -27,7 +28,7 @@ impl Shared {
         &self,
         error: &RateLimitError,
         checks: &[Check],
-        request: &HeaderMap,
+        request: &Parts,
     ) -> Response<Bytes> {
         let kind = match error.kind() {
             RateLimitErrorKind::Exhausted | RateLimitErrorKind::TooManyWaiters => {

@@ -6,7 +6,7 @@ use http_body::Body as HttpBody;
 use tower::Service;
 
 use super::RateLimitFuture;
-use super::fields::Report;
+use super::admitted::Admitted;
 use super::layer::Shared;
 use crate::http::Body;
 use crate::rate_limit::{Admission, Checks};
@@ -34,7 +34,7 @@ where
 {
     type Response = Response<Body<B>>;
     type Error = S::Error;
-    type Future = RateLimitFuture<S, R>;
+    type Future = RateLimitFuture<S, R, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -48,21 +48,21 @@ where
         let future = match shared.add_checks(&head, &mut checks) {
             Ok(()) => match shared.limiter.admit(&mut checks) {
                 Admission::Decided(Ok(())) => {
-                    let report = Report::new(shared, &checks);
+                    let admitted = Admitted::new(shared, &checks);
                     return RateLimitFuture::called(
                         inner.call(Request::from_parts(head, body)),
-                        report,
+                        admitted,
                     );
                 }
-                Admission::Decided(Err(error)) => RateLimitFuture::refused(
-                    shared.refuse_over_limit(&error, &checks, &head.headers),
-                ),
+                Admission::Decided(Err(error)) => {
+                    RateLimitFuture::refused(shared.refuse_over_limit(&error, &checks, &head))
+                }
                 Admission::Pending(deciding) => {
                     let request = Request::from_parts(head, body);
                     RateLimitFuture::deciding(deciding, shared.clone(), inner.clone(), request)
                 }
             },
-            Err(refusal) => RateLimitFuture::refused(shared.refuse(refusal, &head.headers)),
+            Err(refusal) => RateLimitFuture::refused(shared.refuse(refusal, &head)),
         };
         // The readiness goes unused, and may hold a permit that others need. A clone has none.
         *inner = inner.clone();

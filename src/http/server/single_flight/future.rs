@@ -2,10 +2,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body as HttpBody;
 use pin_project_lite::pin_project;
-use tower::util::Oneshot;
 use tower::{Service, ServiceExt};
 
 use super::SingleFlightLayer;
@@ -13,36 +13,36 @@ use super::capture::Captured;
 use super::sharing::Sharing;
 use crate::event::SingleFlightEvent;
 use crate::http::Body;
-use crate::http::server::{Refusal, RefusalKind, Refuser};
+use crate::http::server::{Refusal, RefusalKind};
 use crate::single_flight::{Member, Outcome};
 use crate::util::opaque_debug;
 
 pin_project! {
-    /// The future of [`SingleFlight`](super::SingleFlight).
+    /// The future of [`SingleFlight`](super::SingleFlight), around the inner service's future `F`.
     #[must_use = "futures do nothing unless polled"]
-    pub struct SingleFlightFuture<S: Service<Request<R>>, R> {
+    pub struct SingleFlightFuture<S, R, F> {
         #[pin]
-        state: State<S, R>,
+        state: State<S, R, F>,
     }
 }
 
 pin_project! {
     #[project = StateProjection]
-    enum State<S: Service<Request<R>>, R> {
-        PassedThrough { #[pin] call: S::Future },
+    enum State<S, R, F> {
+        PassedThrough { #[pin] call: F },
         InFlight {
             member: Member<Sharing>,
             // What a waiter runs if it takes over, or if the response is not for it.
             own_call: Option<(S, Request<R>)>,
             layer: SingleFlightLayer,
         },
-        Alone { #[pin] call: Oneshot<S, Request<R>> },
-        Refused { refusal: Refusal, refuser: Refuser },
+        Alone { service: S, request: Option<Request<R>> },
+        Refused { response: Response<Bytes> },
     }
 }
 
-impl<S: Service<Request<R>>, R> SingleFlightFuture<S, R> {
-    pub(super) fn passed_through(call: S::Future) -> Self {
+impl<S, R, F> SingleFlightFuture<S, R, F> {
+    pub(super) fn passed_through(call: F) -> Self {
         Self { state: State::PassedThrough { call } }
     }
 
@@ -54,8 +54,8 @@ impl<S: Service<Request<R>>, R> SingleFlightFuture<S, R> {
         Self { state: State::InFlight { member, own_call, layer } }
     }
 
-    pub(super) fn refused(refusal: Refusal, refuser: Refuser) -> Self {
-        Self { state: State::Refused { refusal, refuser } }
+    pub(super) fn refused(response: Response<Bytes>) -> Self {
+        Self { state: State::Refused { response } }
     }
 }
 
@@ -64,11 +64,11 @@ pub(super) fn busy(kind: RefusalKind) -> Refusal {
     Refusal::new(kind).with_retry_after(Duration::from_secs(1))
 }
 
-impl<S, R, B> Future for SingleFlightFuture<S, R>
+impl<S, R, F, B> Future for SingleFlightFuture<S, R, F>
 where
-    S: Service<Request<R>, Response = Response<B>> + Send + 'static,
+    S: Service<Request<R>, Response = Response<B>, Future = F> + Send + 'static,
     S::Error: Send + 'static,
-    S::Future: Send + 'static,
+    F: Future<Output = Result<Response<B>, S::Error>> + Send + 'static,
     R: Send + 'static,
     B: HttpBody<Error: Send> + Send + 'static,
 {
@@ -81,9 +81,14 @@ where
                 StateProjection::PassedThrough { call } => {
                     break ready!(call.poll(cx))?.map(Body::new);
                 }
-                StateProjection::Alone { call } => break ready!(call.poll(cx))?.map(Body::new),
-                StateProjection::Refused { refusal, refuser } => {
-                    break refuser.respond(refusal.clone());
+                StateProjection::Alone { service, request } => {
+                    ready!(service.poll_ready(cx))?;
+                    let call = service.call(request.take().expect("it is called once"));
+                    state.set(State::PassedThrough { call });
+                    continue;
+                }
+                StateProjection::Refused { response } => {
+                    break std::mem::take(response).map(Body::from);
                 }
                 StateProjection::InFlight { member, own_call, layer } => (member, own_call, layer),
             };
@@ -97,7 +102,13 @@ where
             let sharing = match outcome {
                 Outcome::Own(captured) => break captured?.response,
                 Outcome::TimedOut(_) => {
-                    break layer.rules.refuser.respond(busy(RefusalKind::WaitTimedOut));
+                    let (_, request) = take_own_call();
+                    let refusal = busy(RefusalKind::WaitTimedOut);
+                    break layer
+                        .rules
+                        .refuser
+                        .respond_to(request.method(), refusal)
+                        .map(Body::from);
                 }
                 Outcome::Shared(sharing) => sharing,
             };
@@ -106,7 +117,8 @@ where
                 Ok(copy) => break copy,
                 Err(reason) => {
                     layer.flights.settings.hooks.emit(|| SingleFlightEvent::NotShared { reason });
-                    state.set(State::Alone { call: service.oneshot(request) });
+                    let request = Some(layer.mark_seen(request));
+                    state.set(State::Alone { service, request });
                 }
             }
         };
@@ -114,4 +126,4 @@ where
     }
 }
 
-opaque_debug!(SingleFlightFuture<S, R> where S: Service<Request<R>>);
+opaque_debug!(SingleFlightFuture<S, R, F>);

@@ -15,6 +15,11 @@ pub(super) fn may_share(request: &Parts, body: &impl HttpBody) -> bool {
         && !request.headers.contains_key(UPGRADE)
 }
 
+/// The layers that a request has been through. One that is on both a router and its route meets
+/// the request twice, and must not make it wait for itself.
+#[derive(Clone, Default)]
+pub(super) struct SeenBy(pub(super) SmallVec<[usize; 2]>);
+
 /// Everything that two requests of one scope must have in common.
 pub(super) struct Identity<'a> {
     pub(super) request: &'a Parts,

@@ -2,13 +2,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::request::Parts;
 use http::{HeaderName, Request, Response};
 use http_body::Body as HttpBody;
 use tower::Layer;
 
 use super::SingleFlight;
 use super::capture::capture;
-use super::identity::ignored_fields;
+use super::identity::{SeenBy, ignored_fields};
 use super::sharing::Sharing;
 use crate::http::header::INCIDENTAL;
 use crate::http::server::{Refuser, Scope, UriSource, original_uri_setter, refusal_setter};
@@ -34,6 +35,9 @@ pub(super) struct Rules {
 /// a field in which the waiter differs, is too large or is streaming. The waiters then all run at
 /// once. A copy has the status, headers, body and trailers, less hop-by-hop and rate-limit fields
 /// and an echo of the first request's id. It has no extensions.
+///
+/// The layer judges the response as it sees it. Middleware that adds cookies or `Cache-Control` on
+/// the handler's behalf, such as a session layer, must be inside it.
 ///
 /// If the first client disconnects, the waiters drive its handler on. After an inner error, a panic
 /// or a body that breaks off, one waiter runs its own request. A 5xx is a response like any other.
@@ -77,6 +81,19 @@ impl SingleFlightLayer {
 
     flight_counters!(flights);
 
+    pub(super) fn mark_seen<R>(&self, mut request: Request<R>) -> Request<R> {
+        request.extensions_mut().get_or_insert_default::<SeenBy>().0.push(self.id());
+        request
+    }
+
+    pub(super) fn has_seen(&self, request: &Parts) -> bool {
+        request.extensions.get().is_some_and(|SeenBy(layers)| layers.contains(&self.id()))
+    }
+
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.flights).addr()
+    }
+
     /// The work of a flight: what `call` does with `request`.
     pub(super) fn own_work<R, F, B, E>(
         &self,
@@ -90,7 +107,7 @@ impl SingleFlightLayer {
     {
         let asked_with = ignored_fields(request.headers(), &self.rules.ignored);
         let clock = self.flights.settings.hooks.clock.clone();
-        capture(call(request), asked_with, self.rules.clone(), clock)
+        capture(call(self.mark_seen(request)), asked_with, self.rules.clone(), clock)
     }
 }
 

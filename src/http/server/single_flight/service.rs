@@ -35,7 +35,7 @@ impl<S> SingleFlight<S> {
         request: &Parts,
         body: &impl HttpBody,
     ) -> Result<Option<Member<Sharing>>, Refusal> {
-        if !may_share(request, body) {
+        if !may_share(request, body) || self.layer.has_seen(request) {
             return Ok(None);
         }
         let SingleFlightLayer { flights, rules } = &self.layer;
@@ -60,7 +60,7 @@ where
 {
     type Response = Response<Body<B>>;
     type Error = S::Error;
-    type Future = SingleFlightFuture<S, R>;
+    type Future = SingleFlightFuture<S, R, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -80,7 +80,9 @@ where
                 let own_call = (self.inner.clone(), request);
                 SingleFlightFuture::in_flight(member, Some(own_call), self.layer.clone())
             }
-            Err(refusal) => SingleFlightFuture::refused(refusal, self.layer.rules.refuser.clone()),
+            Err(refusal) => SingleFlightFuture::refused(
+                self.layer.rules.refuser.respond_to(request.method(), refusal),
+            ),
         };
         // The readiness goes unused, and may hold a permit that others need. A clone has none.
         self.inner = self.inner.clone();

@@ -69,7 +69,7 @@ impl SharedResponse {
         let mut headers = headers.clone();
         remove_hop_by_hop(&mut headers);
         remove_rate_limit_fields(&mut headers);
-        for (name, value) in asked_with {
+        for (name, value) in asked_with.iter().filter(|(name, _)| !describes_message(name)) {
             // An echo of one caller's request id is not for the others.
             if headers.get(name) == Some(value) && made_for.iter().all(|(same, _)| same != name) {
                 headers.remove(name);
@@ -90,4 +90,9 @@ impl SharedResponse {
         *response.headers_mut() = self.headers.clone();
         Ok(response)
     }
+}
+
+/// Whether a request and its response can have the same value in this field by coincidence.
+fn describes_message(name: &HeaderName) -> bool {
+    name == CACHE_CONTROL || name.as_str().starts_with("content-")
 }
