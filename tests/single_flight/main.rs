@@ -15,9 +15,7 @@ use std::time::Duration;
 
 use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_steady::error::{SingleFlightError, SingleFlightErrorKind};
-use tower_steady::single_flight::{
-    ResponseFuture, SingleFlight, SingleFlightBuilder, SingleFlightLayer,
-};
+use tower_steady::single_flight::{SingleFlight, SingleFlightBuilder, SingleFlightLayer};
 use tower_steady::testing::{JoinHandle, MiniExecutor, MockService, Reply};
 
 /// A request is its own key, and the empty one has none.
@@ -74,7 +72,10 @@ impl Rig {
     }
 
     /// A call that has joined its flight, and that only the test polls.
-    fn call(&self, request: Request) -> ResponseFuture<Mock, Request> {
+    fn call(
+        &self,
+        request: Request,
+    ) -> <SingleFlight<Mock, Request, u32> as Service<Request>>::Future {
         call_now(&mut self.service(), request)
     }
 
