@@ -33,7 +33,7 @@ pub enum IdempotencyEvent<'a> {
     /// An HTTP request was turned away before the store was asked.
     #[non_exhaustive]
     Invalid {
-        /// Why, as a word from a fixed set, such as `missing_key`.
+        /// Why, as a word from a fixed set, such as `idempotency_key_missing`.
         reason: &'static str,
     },
     /// The work finished and the store recorded it.

@@ -9,26 +9,23 @@ use super::job::{ResultJob, Rule, into_result};
 use super::{Claim, Run};
 use crate::util::opaque_debug;
 
-pub(super) struct ServiceWork<S: Service<Request>, Request> {
+pub(super) struct ServiceWork<S, Request, V> {
     pub(super) inner: ReadyService<S>,
     pub(super) request: Request,
-    pub(super) rule: Rule<S::Response>,
+    pub(super) rule: Rule<V>,
 }
 
-impl<S, Request> Work<S::Response> for ServiceWork<S, Request>
+impl<S, Request, V: Clone> Work<V> for ServiceWork<S, Request, V>
 where
-    S: Service<Request, Response: Clone, Error: Into<BoxError>> + Clone,
+    S: Service<Request, Response = V, Error: Into<BoxError>> + Clone,
 {
-    type Job = ResultJob<S::Future, S::Response>;
+    type Job = ResultJob<S::Future, V>;
 
     fn stand_by(&mut self) {
         self.inner.stand_by();
     }
 
-    fn poll_ready(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Result<S::Response, BoxError>>> {
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Result<V, BoxError>>> {
         self.inner.poll_ready(cx).map_err(|error| Err(error.into()))
     }
 
@@ -37,42 +34,41 @@ where
     }
 }
 
+type ServiceCall<S, Request, V, F> =
+    Call<V, ServiceWork<S, Request, V>, ResultJob<F, V>, Result<V, BoxError>>;
+
 pin_project! {
-    /// The future of [`Idempotency`](super::Idempotency).
+    /// The future of [`Idempotency`](super::Idempotency). `F` is that of the inner service.
     #[must_use = "futures do nothing unless polled"]
-    pub struct ResponseFuture<S, Request>
+    pub struct ResponseFuture<S, Request, V, F>
     where
-        S: Service<Request>,
-        S: Clone,
-        S::Response: Clone,
-        S::Response: Send,
-        S::Response: 'static,
-        S::Error: Into<BoxError>,
+        V: Clone,
+        V: Send,
+        V: 'static,
     {
         #[pin]
-        unkeyed: Option<S::Future>,
-        keyed: Option<Call<S::Response, ServiceWork<S, Request>>>,
+        unkeyed: Option<F>,
+        keyed: Option<ServiceCall<S, Request, V, F>>,
     }
 }
 
-impl<S, Request> ResponseFuture<S, Request>
-where
-    S: Service<Request, Response: Clone + Send + 'static, Error: Into<BoxError>> + Clone,
-{
-    pub(super) fn unkeyed(call: S::Future) -> Self {
+impl<S, Request, V: Clone + Send + 'static, F> ResponseFuture<S, Request, V, F> {
+    pub(super) fn unkeyed(call: F) -> Self {
         Self { unkeyed: Some(call), keyed: None }
     }
 
-    pub(super) fn keyed(call: Call<S::Response, ServiceWork<S, Request>>) -> Self {
+    pub(super) fn keyed(call: ServiceCall<S, Request, V, F>) -> Self {
         Self { unkeyed: None, keyed: Some(call) }
     }
 }
 
-impl<S, Request> Future for ResponseFuture<S, Request>
+impl<S, Request, V, F> Future for ResponseFuture<S, Request, V, F>
 where
-    S: Service<Request, Response: Clone + Send + 'static, Error: Into<BoxError>> + Clone,
+    S: Service<Request, Response = V, Error: Into<BoxError>, Future = F> + Clone,
+    V: Clone + Send + 'static,
+    F: Future<Output = Result<V, S::Error>>,
 {
-    type Output = Result<S::Response, BoxError>;
+    type Output = Result<V, BoxError>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
@@ -83,5 +79,4 @@ where
     }
 }
 
-opaque_debug!(ResponseFuture<S, Request>
-    where S: Service<Request, Response: Clone + Send + 'static, Error: Into<BoxError>> + Clone);
+opaque_debug!(ResponseFuture<S, Request, V, F> where V: Clone + Send + 'static);

@@ -84,7 +84,8 @@ pub struct IdempotencyBuilder<Request, V> {
 impl<Request, V: Clone + Send + 'static> IdempotencyBuilder<Request, V> {
     /// Names the parts of a request that must be the same whenever its key is. A call in which
     /// they differ fails as a [`Mismatch`](crate::error::IdempotencyErrorKind::Mismatch). Only
-    /// their digest is stored.
+    /// their digest is stored. The result cannot borrow from the request, so wrap references in a
+    /// key: `|order| Key::new((&order.currency, order.cents))`.
     pub fn fingerprint<F: ToKey>(
         mut self,
         parts: impl Fn(&Request) -> F + Send + Sync + 'static,

@@ -33,7 +33,7 @@ where
 {
     type Response = V;
     type Error = BoxError;
-    type Future = ResponseFuture<S, Request>;
+    type Future = ResponseFuture<S, Request, V, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(cx).map_err(Into::into)

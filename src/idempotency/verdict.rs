@@ -1,10 +1,31 @@
 use std::error::Error;
-use std::fmt::{self, Write};
+use std::fmt::Debug;
 use std::io;
 
 use tower::BoxError;
 
-use crate::error::{IdempotencyError, IdempotencyErrorKind, StoreError, TimeoutError, causes};
+use crate::error::{StoreError, causes};
+
+/// Types and variants that leave an effect in doubt.
+const NAMES: [&str; 8] = [
+    "DeadlineExceeded",
+    "Elapsed",
+    "OutcomeUnknown",
+    "ResultNotKept",
+    "TimedOut",
+    "Timeout",
+    "TimeoutError",
+    "TimeoutExpired",
+];
+
+/// The same in the words of their messages, which is all that the `Debug` of `anyhow` shows.
+const PHRASES: [&str; 5] = [
+    "deadline has elapsed",
+    "outcome unknown",
+    "result was not kept",
+    "timed out",
+    "Timeout expired",
+];
 
 /// What the outcome of some work means for its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,30 +47,41 @@ impl Verdict {
         result.as_ref().map_or_else(|error| Self::of_error(&**error), |_| Self::Keep)
     }
 
-    /// `Unknown` if `error` or one of its causes is listed here, and otherwise `Release`.
+    /// `Unknown` if `error` tells of a timeout, or of inner idempotent work that was abandoned or
+    /// has already run. Otherwise `Release`, also for a connection that broke.
     ///
-    /// - A [`TimeoutError`], or an [`io::Error`] of the kind `TimedOut`.
-    /// - An [`IdempotencyError`] which says that inner work was abandoned or has already run.
-    /// - A type or variant named `Elapsed`, `TimedOut`, `Timeout`, `TimeoutError` or
-    ///   `TimeoutExpired` in its `Debug` output. That covers tower, Tokio, hyper, reqwest and
-    ///   tonic, with no feature needed.
-    /// - With the feature `tonic-0_14`, the status `DeadlineExceeded`.
+    /// Most timeouts have private types, and many wrappers hide them from `source`. So this reads
+    /// the `Debug` output of the error and of each cause, less any text in quotes. It looks for:
     ///
-    /// A timeout beneath a [`StoreError`] does not count: a layer whose store failed ran nothing.
+    /// - the names `DeadlineExceeded`, `Elapsed`, `TimedOut`, `Timeout`, `TimeoutError` and
+    ///   `TimeoutExpired`, which cover this crate, `std`, tower, Tokio, hyper, reqwest and tonic;
+    /// - their messages, such as "timed out", for `anyhow` and its like;
+    /// - an [`IdempotencyError`](crate::error::IdempotencyError) of the kind `OutcomeUnknown` or
+    ///   `ResultNotKept`;
+    /// - with the feature `tonic-0_14`, the status `Cancelled`, with which a tonic server reports
+    ///   that the deadline has passed.
+    ///
+    /// A missed timeout would repeat a charge, whereas a false match only asks a person to look,
+    /// so the list may grow. An error caused by a [`StoreError`] is always `Release`: a layer whose
+    /// store failed ran nothing.
     #[must_use]
     pub fn of_error(error: &(dyn Error + 'static)) -> Self {
-        let in_doubt =
-            causes(error).take_while(|cause| !cause.is::<StoreError>()).any(leaves_doubt);
-        if in_doubt { Self::Unknown } else { Self::Release }
+        let ran_nothing = causes(error).any(|cause| cause.is::<StoreError>());
+        Self::of_failure(!ran_nothing && causes(error).any(leaves_doubt))
     }
 
     /// For a layer that keeps the inner error type, and so may not ask it to be an `Error`.
     #[cfg(feature = "http")]
-    pub(crate) fn of_any_error(error: &dyn std::any::Any) -> Self {
-        if let Some(boxed) = error.downcast_ref::<BoxError>() {
-            return Self::of_error(&**boxed);
-        }
-        error.downcast_ref::<io::Error>().map_or(Self::Release, |error| Self::of_error(error))
+    pub(crate) fn of_any_error(error: &(impl Debug + 'static)) -> Self {
+        let any: &dyn std::any::Any = error;
+        let boxed = any.downcast_ref::<BoxError>().map(|boxed| Self::of_error(&**boxed));
+        boxed
+            .or_else(|| any.downcast_ref::<io::Error>().map(|error| Self::of_error(error)))
+            .unwrap_or_else(|| Self::of_failure(shows_doubt(error)))
+    }
+
+    fn of_failure(in_doubt: bool) -> Self {
+        if in_doubt { Self::Unknown } else { Self::Release }
     }
 }
 
@@ -57,32 +89,19 @@ fn leaves_doubt(error: &(dyn Error + 'static)) -> bool {
     if let Some(error) = error.downcast_ref::<io::Error>() {
         return error.kind() == io::ErrorKind::TimedOut;
     }
-    if let Some(error) = error.downcast_ref::<IdempotencyError>() {
-        use IdempotencyErrorKind::{OutcomeUnknown, ResultNotKept};
-        return matches!(error.kind(), OutcomeUnknown | ResultNotKept);
-    }
     #[cfg(feature = "tonic-0_14")]
     if let Some(status) = error.downcast_ref::<tonic::Status>() {
-        return status.code() == tonic::Code::DeadlineExceeded;
+        return matches!(status.code(), tonic::Code::DeadlineExceeded | tonic::Code::Cancelled);
     }
-    error.is::<TimeoutError>() || is_named_as_timeout(error)
+    shows_doubt(&error)
 }
 
-/// These types are private, or would bring Tokio in, so they cannot be downcast to. Missing one
-/// would repeat a charge, whereas a false match only asks a person to look.
-fn is_named_as_timeout(error: &dyn Error) -> bool {
-    let mut name = LeadingName(String::new());
-    let _ = write!(name, "{error:?}");
-    matches!(&*name.0, "Elapsed" | "TimedOut" | "Timeout" | "TimeoutError" | "TimeoutExpired")
-}
-
-/// Collects the first word, then stops the formatting.
-struct LeadingName(String);
-
-impl Write for LeadingName {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let end = text.find(|c: char| !c.is_alphanumeric());
-        self.0.push_str(&text[..end.unwrap_or(text.len())]);
-        end.map_or(Ok(()), |_| Err(fmt::Error))
-    }
+fn shows_doubt(error: &dyn Debug) -> bool {
+    let debug = format!("{error:?}").replace(r"\\", "").replace(r#"\""#, "");
+    // The frames of a backtrace name every `Timeout` layer that the call passed through.
+    let before_frames = debug.split("Stack backtrace:").next().unwrap_or_default();
+    before_frames.split('"').step_by(2).any(|unquoted| {
+        PHRASES.iter().any(|phrase| unquoted.contains(phrase))
+            || unquoted.split(|c: char| !c.is_alphanumeric()).any(|word| NAMES.contains(&word))
+    })
 }

@@ -7,3 +7,4 @@ mod keys;
 mod outcomes;
 mod rig;
 mod servers;
+mod spawning;

@@ -181,3 +181,41 @@ fn the_layer_applied_twice_acts_once() {
     assert_eq!(rig.handler.calls(), 1);
     assert!(format!("{twice:?} {:?}", rig.layer).contains("IdempotencyLayer(Settings"));
 }
+
+#[test]
+fn a_timeout_in_an_error_type_of_ones_own_is_unknown() {
+    #[derive(Debug)]
+    struct Upstream(#[expect(dead_code, reason = "read through `Debug`")] io::Error);
+
+    for (kind, calls) in [(io::ErrorKind::TimedOut, 1), (io::ErrorKind::ConnectionRefused, 2)] {
+        let rig = Rig::new(move |_| Reply::err(kind.into()));
+        let proxy = rig.layer.layer(rig.handler.clone().map_err(Upstream));
+        (0..2).for_each(|_| drop(rig.executor.block_on(proxy.clone().oneshot(keyed("a")))));
+        assert_eq!(rig.handler.calls(), calls);
+    }
+}
+
+#[test]
+fn a_panic_after_the_client_left_is_unknown_unless_a_verdict_was_set() {
+    let panics = |_| Reply::panic().after(ms(5));
+    let releasing = Rig::with(|layer| layer.panic_verdict(Verdict::Release), panics);
+    for (rig, state) in [(Rig::new(panics), Some(RecordState::Abandoned)), (releasing, None)] {
+        rig.start(keyed("a")).cancel();
+        rig.executor.run();
+        let record = rig.executor.block_on(rig.layer.lookup(record_key("a"))).unwrap();
+        assert_eq!(record.map(|record| record.into_state()), state);
+    }
+}
+
+#[test]
+fn a_layer_on_a_shared_store_still_acts_inside_one_that_keeps_records_in_memory() {
+    let rig = Rig::created(|layer| layer);
+    let handler = |request: Request<Body<Body<AnyBody>>>| request.map(|_| Body::default());
+    for _replica in 0..2 {
+        let scope = Scope::header(AUTHORIZATION);
+        let local = IdempotencyLayer::new(MemoryStore::new(), scope, rig.executor.spawner());
+        let both = local.layer(rig.layer.layer(rig.handler.clone().map_request(handler)));
+        assert_eq!(rig.executor.block_on(both.oneshot(keyed("a"))).unwrap().status(), 201);
+    }
+    assert_eq!(rig.handler.calls(), 1);
+}

@@ -27,23 +27,29 @@ pub(crate) enum Outcome<V, O> {
     Refused(IdempotencyError),
 }
 
-type OutcomeOf<V, W> = Outcome<V, <<W as Work<V>>::Job as Job<V>>::Output>;
 type Detach<V, J> = fn(Running<J>, Attempt<V>);
 
 /// One call with a key. Nothing happens until it is polled.
-pub(crate) struct Call<V: Clone + Send + 'static, W: Work<V>> {
-    state: State<V, W>,
+///
+/// A future that holds one should take `J` and `O` from parameters of its own. Rust proves an `async`
+/// block `Send` with all lifetimes erased, and then cannot resolve a field's associated type if
+/// that needs a bound such as `BoxError: Into<BoxError>`.
+pub(crate) struct Call<V, W, J = <W as Work<V>>::Job, O = <J as Job<V>>::Output>
+where
+    V: Clone + Send + 'static,
+{
+    state: State<V, J, O>,
     /// Until it starts.
     work: Option<W>,
     /// Until it moves into [`State::Settling`].
     attempt: Option<Attempt<V>>,
     wait: Option<Wait>,
     /// Set where the job is known to be `Send + 'static`, which `Drop` cannot ask for.
-    detach: Option<Detach<V, W::Job>>,
+    detach: Option<Detach<V, J>>,
 }
 
 #[allow(clippy::large_enum_variant, reason = "a box would cost every call an allocation")]
-enum State<V: Clone + Send + 'static, W: Work<V>> {
+enum State<V: Clone + Send + 'static, J, O> {
     Start,
     /// `again` is set when the claim only confirms a grant that has grown old.
     Claiming {
@@ -61,8 +67,8 @@ enum State<V: Clone + Send + 'static, W: Work<V>> {
         run: Run,
         just_confirmed: bool,
     },
-    Running(Running<W::Job>),
-    Settling(Settle<V>, Result<OutcomeOf<V, W>, Panic>),
+    Running(Running<J>),
+    Settling(Settle<V>, Result<Outcome<V, O>, Panic>),
     Over,
 }
 
@@ -71,7 +77,12 @@ struct Wait {
     pause: Duration,
 }
 
-impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
+impl<V, W, J, O> Call<V, W, J, O>
+where
+    V: Clone + Send + 'static,
+    W: Work<V, Job = J>,
+    J: Job<V, Output = O>,
+{
     /// A call whose work is dropped with it.
     pub(crate) fn new(
         engine: Arc<Engine<V>>,
@@ -86,13 +97,13 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
     /// Lets the engine's spawner finish the work if this call is dropped.
     pub(crate) fn detachable(mut self) -> Self
     where
-        W::Job: Send + 'static,
+        J: Send + 'static,
     {
         self.detach = Some(Running::detach);
         self
     }
 
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<OutcomeOf<V, W>> {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome<V, O>> {
         loop {
             let outcome = match &mut self.state {
                 State::Start => self.claim(false),
@@ -106,7 +117,9 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
                 State::Waiting { .. } => ready!(self.poll_wait(cx)),
                 State::Granted { .. } => ready!(self.poll_start(cx)),
                 State::Running(running) => {
-                    let judged = ready!(running.poll(held(&mut self.attempt), cx));
+                    let attempt = held(&mut self.attempt);
+                    let on_panic = attempt.engine.settings.panic_verdict;
+                    let judged = ready!(running.poll(attempt, on_panic, cx));
                     if let State::Running(running) = self.take_state() {
                         let settle = running.settle(self.take_attempt(), judged.ending);
                         self.state = State::Settling(settle, judged.output.map(Outcome::Ran));
@@ -128,7 +141,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         }
     }
 
-    fn claim(&mut self, again: bool) -> Option<OutcomeOf<V, W>> {
+    fn claim(&mut self, again: bool) -> Option<Outcome<V, O>> {
         let attempt = held(&mut self.attempt);
         attempt.owes = Debt::Release;
         let engine = &attempt.engine;
@@ -138,12 +151,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         None
     }
 
-    fn answered(
-        &mut self,
-        record: Record<V>,
-        sent: Instant,
-        again: bool,
-    ) -> Option<OutcomeOf<V, W>> {
+    fn answered(&mut self, record: Record<V>, sent: Instant, again: bool) -> Option<Outcome<V, O>> {
         let attempt = held(&mut self.attempt);
         if matches!(record.state(), RecordState::Running) && record.owner() == attempt.claim.token()
         {
@@ -177,7 +185,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         Some(self.refuse(kind))
     }
 
-    fn claim_failed(&mut self, error: StoreError) -> Option<OutcomeOf<V, W>> {
+    fn claim_failed(&mut self, error: StoreError) -> Option<Outcome<V, O>> {
         let attempt = held(&mut self.attempt);
         attempt.engine.emit(IdempotencyEvent::StoreFailed { error: &error });
         attempt.leave(News::Settled);
@@ -197,7 +205,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         None
     }
 
-    fn wait(&mut self) -> Option<OutcomeOf<V, W>> {
+    fn wait(&mut self) -> Option<Outcome<V, O>> {
         let Attempt { engine, place, .. } = held(&mut self.attempt);
         let now = engine.clock().now();
         let since = self.wait.as_ref().map_or(now, |wait| wait.since);
@@ -213,7 +221,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         None
     }
 
-    fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Option<OutcomeOf<V, W>>> {
+    fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Option<Outcome<V, O>>> {
         let State::Waiting { ask_at, sleep } = &mut self.state else { return Poll::Ready(None) };
         let Attempt { engine, claim, place, .. } = held(&mut self.attempt);
         let deadline = held(&mut self.wait).since + engine.settings.max_wait;
@@ -230,7 +238,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         })
     }
 
-    fn poll_start(&mut self, cx: &mut Context<'_>) -> Poll<Option<OutcomeOf<V, W>>> {
+    fn poll_start(&mut self, cx: &mut Context<'_>) -> Poll<Option<Outcome<V, O>>> {
         let State::Granted { lease, just_confirmed, .. } = &mut self.state else {
             return Poll::Ready(None);
         };
@@ -254,7 +262,7 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         Poll::Ready(None)
     }
 
-    fn start(&mut self) -> Option<OutcomeOf<V, W>> {
+    fn start(&mut self) -> Option<Outcome<V, O>> {
         let State::Granted { lease, run, .. } = self.take_state() else { return None };
         let work = self.work.take().expect("the work starts once");
         let attempt = held(&mut self.attempt);
@@ -270,11 +278,11 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
         None
     }
 
-    fn refuse(&mut self, kind: IdempotencyErrorKind) -> OutcomeOf<V, W> {
+    fn refuse(&mut self, kind: IdempotencyErrorKind) -> Outcome<V, O> {
         self.refuse_with(IdempotencyError::new(kind))
     }
 
-    fn refuse_with(&mut self, error: IdempotencyError) -> OutcomeOf<V, W> {
+    fn refuse_with(&mut self, error: IdempotencyError) -> Outcome<V, O> {
         self.end_wait();
         held(&mut self.attempt).engine.emit(IdempotencyEvent::Refused { kind: error.kind() });
         Outcome::Refused(error)
@@ -286,8 +294,10 @@ impl<V: Clone + Send + 'static, W: Work<V>> Call<V, W> {
             engine.emit(IdempotencyEvent::Waited { duration: engine.clock().now() - since });
         }
     }
+}
 
-    fn take_state(&mut self) -> State<V, W> {
+impl<V: Clone + Send + 'static, W, J, O> Call<V, W, J, O> {
+    fn take_state(&mut self) -> State<V, J, O> {
         std::mem::replace(&mut self.state, State::Over)
     }
 
@@ -301,9 +311,9 @@ fn held<T>(part: &mut Option<T>) -> &mut T {
 }
 
 // Only the job is ever pinned, and it is boxed.
-impl<V: Clone + Send + 'static, W: Work<V>> Unpin for Call<V, W> {}
+impl<V: Clone + Send + 'static, W, J, O> Unpin for Call<V, W, J, O> {}
 
-impl<V: Clone + Send + 'static, W: Work<V>> Drop for Call<V, W> {
+impl<V: Clone + Send + 'static, W, J, O> Drop for Call<V, W, J, O> {
     fn drop(&mut self) {
         if !matches!(self.state, State::Running(_) | State::Settling(..)) {
             return;

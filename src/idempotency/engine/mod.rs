@@ -53,10 +53,36 @@ impl<V: Clone + Send + 'static> Engine<V> {
         let Some(owner) = self.lookup(key.clone()).await?.map(|record| record.owner()) else {
             return Ok(false);
         };
-        let mut place = self.gates.place(&key);
-        self.timed(self.store().clear(&Claim::new(key, owner))).await?;
-        self.gates.announce(&mut place, owner, News::Freed);
+        self.free(&Claim::new(key, owner)).await?;
         Ok(true)
+    }
+
+    pub(crate) async fn clear_abandoned(&self, key: Key) -> Result<bool, StoreError> {
+        let is_abandoned = |record: &Record<V>| matches!(record.state(), RecordState::Abandoned);
+        let Some(owner) = self.lookup(key.clone()).await?.filter(is_abandoned).map(|r| r.owner())
+        else {
+            return Ok(false);
+        };
+        // Unlike a clear, a release spares a result that has come in since. It also turns away any
+        // later one, so what the second look shows of this owner is final.
+        let claim = Claim::new(key.clone(), owner);
+        self.timed(self.store().release(&claim)).await?;
+        let stays = |record: Record<V>| match record.owner() == owner {
+            true => !is_abandoned(&record),
+            false => record.is_rerun(),
+        };
+        if self.lookup(key).await?.is_some_and(stays) {
+            return Ok(false);
+        }
+        // A release leaves a rerun abandoned.
+        self.free(&claim).await?;
+        Ok(true)
+    }
+
+    async fn free(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.timed(self.store().clear(claim)).await?;
+        self.gates.announce(&mut self.gates.place(claim.key()), claim.token(), News::Freed);
+        Ok(())
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Settings<V> {
     pub(crate) max_write_attempts: u32,
     pub(crate) rerun_abandoned: bool,
     pub(crate) panic_verdict: Verdict,
+    /// For work that a spawner is finishing.
+    pub(crate) detached_panic_verdict: Verdict,
     /// The bytes that a value owns beyond its `size_of`.
     pub(crate) heap_size: Arc<dyn Fn(&V) -> usize + Send + Sync>,
 }
@@ -40,6 +42,7 @@ impl<V: 'static> Settings<V> {
             max_write_attempts: 10,
             rerun_abandoned: false,
             panic_verdict: Verdict::Release,
+            detached_panic_verdict: Verdict::Release,
             heap_size: Arc::new(heap_size),
         }
     }
@@ -117,8 +120,12 @@ macro_rules! engine_setters {
         /// What a panic in the work means (default
         /// [`Verdict::Release`](crate::idempotency::Verdict::Release)). Choose `Unknown` if the
         /// work could panic after it has taken effect. The panic still reaches the caller.
+        ///
+        /// Work that a spawner finishes has lost its caller's task-local values, and may panic for
+        /// that reason alone. On an HTTP server, the default for such work is therefore `Unknown`.
         pub fn panic_verdict(mut self, verdict: $crate::idempotency::Verdict) -> Self {
             self.$settings.panic_verdict = verdict;
+            self.$settings.detached_panic_verdict = verdict;
             self
         }
     };
@@ -139,8 +146,23 @@ macro_rules! operator_methods {
             self.$($engine).+.lookup(key.to_key()).await
         }
 
-        /// Frees a key whatever its state, so that **the next call runs the work**. Returns
-        /// whether it had a record. A run that takes the key over meanwhile is left alone.
+        /// Frees a key whose outcome is unknown, so that **the next call runs the work**, and
+        /// returns whether it did. Work that is running or done is left alone, even if it finishes
+        /// at this very moment.
+        ///
+        /// # Errors
+        ///
+        /// If the store fails or does not answer in time. The key may have been cleared.
+        pub async fn clear_abandoned(
+            &self,
+            key: impl $crate::key::ToKey,
+        ) -> Result<bool, $crate::error::StoreError> {
+            self.$($engine).+.clear_abandoned(key.to_key()).await
+        }
+
+        /// Frees a key **even if its work is running or done**, so that the next call runs it
+        /// again. Returns whether it had a record. After an unknown outcome, use
+        /// [`clear_abandoned`](Self::clear_abandoned): the work may have finished since you looked.
         ///
         /// # Errors
         ///

@@ -1,3 +1,4 @@
+use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use http_body::Body as HttpBody;
 use pin_project_lite::pin_project;
 use tower::Service;
 
-use super::handler::Handler;
+use super::handler::{Handler, Handling};
 use super::layer::Shared;
 use crate::error::IdempotencyErrorKind;
 use crate::event::IdempotencyEvent;
@@ -31,43 +32,30 @@ pub(super) struct Keyed<S> {
     pub(super) key: Key,
 }
 
+type HandlerCall<S, B, R, E, F> =
+    Call<StoredResponse, Handler<S, B>, Handling<F, R>, Result<Response<Body<R>>, E>>;
+
 pin_project! {
-    /// The future of [`Idempotency`](super::Idempotency).
+    /// The future of [`Idempotency`](super::Idempotency). `B` and `R` are the bodies of the request
+    /// and the response; `E` and `F` are the inner service's error and future.
     #[must_use = "futures do nothing unless polled"]
-    pub struct IdempotencyFuture<S, B, R>
-    where
-        S: Service<Request<Body<B>>, Response = Response<R>>,
-        S: Clone,
-        S::Error: 'static,
-        B: HttpBody,
-        R: HttpBody,
-    {
+    pub struct IdempotencyFuture<S, B, R: HttpBody, E, F> {
         #[pin]
-        passing: Option<S::Future>,
-        guarded: Option<(State<S, B, R>, Arc<Shared>)>,
+        passing: Option<F>,
+        guarded: Option<(State<S, B, R, E, F>, Arc<Shared>)>,
     }
 }
 
 #[allow(clippy::large_enum_variant, reason = "a box would cost every call an allocation")]
-enum State<S, B, R>
-where
-    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
-    B: HttpBody,
-    R: HttpBody,
-{
+enum State<S, B, R: HttpBody, E, F> {
     Reading(Keyed<S>, ReadBody<B>),
-    Calling(Call<StoredResponse, Handler<S, B>>),
+    Calling(HandlerCall<S, B, R, E, F>),
     Invalid(Refusal),
     Over,
 }
 
-impl<S, B, R> IdempotencyFuture<S, B, R>
-where
-    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
-    B: HttpBody,
-    R: HttpBody,
-{
-    pub(super) fn passing(call: S::Future) -> Self {
+impl<S, B: HttpBody, R: HttpBody, E, F> IdempotencyFuture<S, B, R, E, F> {
+    pub(super) fn passing(call: F) -> Self {
         Self { passing: Some(call), guarded: None }
     }
 
@@ -81,14 +69,15 @@ where
     }
 }
 
-impl<S, B, R> Future for IdempotencyFuture<S, B, R>
+impl<S, B, R, E, F> Future for IdempotencyFuture<S, B, R, E, F>
 where
-    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
-    S::Future: Send + 'static,
+    S: Service<Request<Body<B>>, Response = Response<R>, Error = E, Future = F> + Clone,
+    E: fmt::Debug + 'static,
+    F: Future<Output = Result<Response<R>, E>> + Send + 'static,
     B: HttpBody,
     R: HttpBody + Send + 'static,
 {
-    type Output = Result<Response<Body<R>>, S::Error>;
+    type Output = Result<Response<Body<R>>, E>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
@@ -134,7 +123,7 @@ fn handler<S, B, R>(
     shared: &Arc<Shared>,
 ) -> Result<Call<StoredResponse, Handler<S, B>>, Refusal>
 where
-    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: fmt::Debug + 'static> + Clone,
     B: HttpBody,
     R: HttpBody,
 {
@@ -164,7 +153,4 @@ fn refusal_for(kind: IdempotencyErrorKind) -> Refusal {
     }
 }
 
-opaque_debug!(IdempotencyFuture<S, B, R> where
-    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
-    B: HttpBody,
-    R: HttpBody);
+opaque_debug!(IdempotencyFuture<S, B, R, E, F> where R: HttpBody);

@@ -1,5 +1,6 @@
 //! The inner service as the engine's work: calling it, judging its response and reading its body.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -27,7 +28,7 @@ pub(super) struct Handler<S, B> {
 
 impl<S, B, R> Work<StoredResponse> for Handler<S, B>
 where
-    S: Service<Request<Body<B>>, Response = Response<R>, Error: 'static> + Clone,
+    S: Service<Request<Body<B>>, Response = Response<R>, Error: fmt::Debug + 'static> + Clone,
     B: HttpBody,
     R: HttpBody,
 {
@@ -45,7 +46,8 @@ where
     }
 
     fn start(mut self, claim: &Claim, run: Run) -> Self::Job {
-        let key = IdempotencyKey { text: self.key_text, key: claim.key().clone(), run };
+        let (text, store_type) = (self.key_text, self.shared.rules.store_type);
+        let key = IdempotencyKey { text, key: claim.key().clone(), run, store_type };
         self.head.extensions.insert(key);
         let request = Request::from_parts(self.head, Body::buffered(self.body));
         Handling {
@@ -69,7 +71,7 @@ impl<F, R, E> Job<StoredResponse> for Handling<F, R>
 where
     F: Future<Output = Result<Response<R>, E>>,
     R: HttpBody,
-    E: 'static,
+    E: fmt::Debug + 'static,
 {
     type Output = Result<Response<Body<R>>, E>;
 

@@ -1,3 +1,4 @@
+use std::any::TypeId;
 use std::fmt;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -8,7 +9,7 @@ use crate::key::Key;
 const MAX_CHARACTERS: usize = 255;
 
 /// The idempotency key of the request being handled. The layer puts it in the request's
-/// extensions. `Debug` does not show it.
+/// extensions. Unless a key is required, take it as an `Option`. `Debug` does not show it.
 ///
 /// ```
 /// use axum::Extension;
@@ -26,6 +27,7 @@ pub struct IdempotencyKey {
     pub(super) text: HeaderValue,
     pub(super) key: Key,
     pub(super) run: Run,
+    pub(super) store_type: TypeId,
 }
 
 impl IdempotencyKey {

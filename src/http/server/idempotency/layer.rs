@@ -1,3 +1,4 @@
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,7 @@ pub(super) struct Shared {
 }
 
 pub(super) struct Rules {
+    pub(super) store_type: TypeId,
     pub(super) scope: Scope,
     pub(super) header: HeaderName,
     pub(super) methods: Vec<Method>,
@@ -70,13 +72,13 @@ pub(super) struct Rules {
 /// The handler runs in none of these cases. When it does, it finds an
 /// [`IdempotencyKey`](super::IdempotencyKey) in the request's extensions, and may put a [`Verdict`]
 /// in its response's to overrule [the rule](IdempotencyBuilder::verdict). The record is written
-/// before the response is sent. To [`lookup`](Self::lookup) or [`clear`](Self::clear) a key, name
-/// it with its scope: `Key::scoped(account, "order-7")`, or [`Scope::key`].
+/// before the response is sent. To [`lookup`](Self::lookup) or
+/// [clear](Self::clear_abandoned) a key, name it with its scope:
+/// `Key::scoped(account, "order-7")`, or [`Scope::key`].
 ///
 /// Put authentication, rate limits, timeouts and compression outside this layer. Readiness and
 /// cancellation are as for [the generic layer](crate::idempotency). An error from the inner service
-/// passes through and releases the key, unless it is a `BoxError` or an `io::Error` that
-/// [tells of a timeout](Verdict::of_error).
+/// passes through and releases the key, unless it [tells of a timeout](Verdict::of_error).
 #[derive(Clone)]
 pub struct IdempotencyLayer {
     shared: Arc<Shared>,
@@ -100,10 +102,17 @@ impl IdempotencyLayer {
         scope: Scope,
         spawner: Spawner,
     ) -> IdempotencyBuilder {
+        let store_type = store.type_id();
         let defaults = Settings::new(store, StoredResponse::heap_size);
         IdempotencyBuilder {
-            settings: Settings { spawner, max_wait: Duration::ZERO, ..defaults },
+            settings: Settings {
+                spawner,
+                max_wait: Duration::ZERO,
+                detached_panic_verdict: Verdict::Unknown,
+                ..defaults
+            },
             rules: Rules {
+                store_type,
                 scope,
                 header: IDEMPOTENCY_KEY,
                 methods: vec![Method::POST, Method::PATCH],

@@ -51,8 +51,10 @@ impl<S> Idempotency<S> {
             }
         };
         let key = rules.scope.key(head, &text).ok_or_else(|| rules.scope.refusal())?;
-        // Applied to both a router and its route, the layer would find itself still running.
-        let held = head.extensions.get::<IdempotencyKey>().is_some_and(|outer| outer.key == key);
+        // Applied to both a router and its route, the layer would find itself still running. But a
+        // layer further out that keeps records in memory cannot stand in for one on a database.
+        let outer = head.extensions.get::<IdempotencyKey>();
+        let held = outer.is_some_and(|it| it.key == key && it.store_type == rules.store_type);
         Ok((!held).then_some((text, key)))
     }
 }
@@ -61,13 +63,13 @@ impl<S, B, R> Service<Request<B>> for Idempotency<S>
 where
     S: Service<Request<Body<B>>, Response = Response<R>> + Clone,
     S::Future: Send + 'static,
-    S::Error: 'static,
+    S::Error: fmt::Debug + 'static,
     B: HttpBody,
     R: HttpBody + Send + 'static,
 {
     type Response = Response<Body<R>>;
     type Error = S::Error;
-    type Future = IdempotencyFuture<S, B, R>;
+    type Future = IdempotencyFuture<S, B, R, S::Error, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
