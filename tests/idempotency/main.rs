@@ -1,6 +1,7 @@
 //! The idempotency engine, through the generic layer and the closure form.
 
 mod basics;
+mod clearing;
 mod closure;
 mod leases;
 mod leaving;
@@ -11,3 +12,4 @@ mod threads;
 mod values;
 mod verdicts;
 mod waiting;
+mod wrapped_timeouts;
