@@ -23,6 +23,9 @@ pub struct SingleFlightLayer<Request, T> {
 
 impl<Request, T> SingleFlightLayer<Request, T> {
     /// Shares calls for which `key` gives the same key. A request with no key passes through.
+    ///
+    /// The key cannot borrow from the request. To use borrowed text without a `String`, return its
+    /// [`to_key`](ToKey::to_key).
     pub fn new<K: ToKey>(key: impl Fn(&Request) -> Option<K> + Send + Sync + 'static) -> Self {
         Self::builder(key).build()
     }

@@ -283,3 +283,19 @@ async fn a_tonic_client_gets_resource_exhausted_and_a_pushback() {
         assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "60000");
     }
 }
+
+#[cfg(feature = "tonic-0_14")]
+#[tokio::test]
+async fn one_tonic_service_can_be_limited_by_itself() {
+    let limit = RateLimitLayer::new(ClientIp::peer(), Quota::per_day(1));
+    let health = tower::Layer::layer(&limit, tonic_health::server::health_reporter().1);
+    let (listener, address) = listen().await;
+    let server = tonic::transport::Server::builder().add_service(health);
+    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
+    let endpoint = tonic::transport::Endpoint::new(format!("http://{address}")).unwrap();
+    let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+
+    client.check(HealthCheckRequest::default()).await.unwrap();
+    let status = client.check(HealthCheckRequest::default()).await.unwrap_err();
+    assert_eq!(status.code(), tonic::Code::ResourceExhausted);
+}

@@ -95,7 +95,7 @@ pub struct RateLimitLayer {
 impl RateLimitLayer {
     /// One [rule](RateLimitBuilder::rule), named `default`, that gives each key `quota`.
     #[must_use]
-    pub fn new(key: impl Into<RuleKey>, quota: Quota) -> Self {
+    pub fn new(key: impl RuleKey, quota: Quota) -> Self {
         Self::builder().rule("default", key, quota).build()
     }
 
@@ -149,13 +149,7 @@ pub struct RateLimitBuilder {
 impl RateLimitBuilder {
     /// Adds a rule that gives each [key](RuleKey) `quota`. A request must fit all its rules, and
     /// one that is refused spends from none. Clients see `name`.
-    pub fn rule(
-        self,
-        name: impl Into<Cow<'static, str>>,
-        key: impl Into<RuleKey>,
-        quota: Quota,
-    ) -> Self {
-        let key = key.into();
+    pub fn rule(self, name: impl Into<Cow<'static, str>>, key: impl RuleKey, quota: Quota) -> Self {
         self.add_rule(name.into(), Arc::new(move |request, asking| key.ask(request, quota, asking)))
     }
 

@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use http::HeaderName;
 use http::request::Parts;
 
@@ -7,9 +5,8 @@ use crate::http::server::scope::split_scheme;
 use crate::http::server::{ClientIp, Refusal};
 use crate::key::ToKey;
 use crate::rate_limit::{Checks, Limiter, Quota};
-use crate::util::opaque_debug;
 
-/// What names a request's bucket under one rule. Pass any of these where one is asked for:
+/// What names a request's bucket under one rule. It is implemented for these, and is sealed:
 ///
 /// | Value | Key | A request without it |
 /// |---|---|---|
@@ -18,48 +15,69 @@ use crate::util::opaque_debug;
 /// | `\|request: &Parts\| -> Option<impl ToKey>` | what it returns | is not limited by this rule |
 ///
 /// A client can make up header values, so pair a rule on a header with one on the address.
-#[derive(Clone)]
-pub struct RuleKey(Source);
+///
+/// A function's key cannot borrow from the request. To use borrowed text without a `String`, return
+/// its [`to_key`](ToKey::to_key).
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the key of a rate limit rule",
+    note = "pass `ClientIp::peer()`, a header such as `HeaderName::from_static(\"x-api-key\")`, or \
+            a closure `|request: &http::request::Parts| -> Option<impl ToKey>`"
+)]
+pub trait RuleKey: FindKey {}
 
-#[derive(Clone)]
-enum Source {
-    ClientIp(ClientIp),
-    Header(HeaderName),
-    Function(Arc<Ask>),
-}
+impl RuleKey for ClientIp {}
 
-type Ask = dyn Fn(&Parts, Quota, Asking<'_>) + Send + Sync;
+impl RuleKey for HeaderName {}
 
-impl From<ClientIp> for RuleKey {
-    fn from(client_ip: ClientIp) -> Self {
-        Self(Source::ClientIp(client_ip))
-    }
-}
-
-impl From<HeaderName> for RuleKey {
-    fn from(name: HeaderName) -> Self {
-        Self(Source::Header(name))
-    }
-}
-
-impl<F, K> From<F> for RuleKey
+#[diagnostic::do_not_recommend]
+impl<F, K> RuleKey for F
 where
     F: Fn(&Parts) -> Option<K> + Send + Sync + 'static,
     K: ToKey,
 {
-    fn from(key: F) -> Self {
-        Self(Source::Function(Arc::new(move |request, quota, asking| {
-            if let Some(key) = key(request) {
-                asking.ask(key, quota);
-            }
-        })))
+}
+
+/// Users cannot name this, which seals [`RuleKey`].
+pub trait FindKey: Send + Sync + 'static {
+    #[doc(hidden)]
+    fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal>;
+}
+
+impl FindKey for ClientIp {
+    #[inline]
+    fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal> {
+        asking.ask(self.group(request)?, quota);
+        Ok(())
     }
 }
 
-opaque_debug!(RuleKey);
+impl FindKey for HeaderName {
+    fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal> {
+        // Only the line that applications read, so a second one does not buy a new bucket.
+        let value = request.headers.get(self).map(|value| value.as_bytes().trim_ascii());
+        if let Some(value) = value.filter(|value| !value.is_empty()) {
+            asking.ask(split_scheme(self, value).1, quota);
+        }
+        Ok(())
+    }
+}
+
+impl<F, K> FindKey for F
+where
+    F: Fn(&Parts) -> Option<K> + Send + Sync + 'static,
+    K: ToKey,
+{
+    fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal> {
+        if let Some(key) = self(request) {
+            asking.ask(key, quota);
+        }
+        Ok(())
+    }
+}
 
 /// One rule's view of one request: where it adds its check.
-pub(super) struct Asking<'a> {
+#[allow(missing_debug_implementations, reason = "users cannot name it")]
+pub struct Asking<'a> {
     pub(super) limiter: &'a Limiter,
     pub(super) checks: &'a mut Checks,
     pub(super) rule: usize,
@@ -70,28 +88,5 @@ impl Asking<'_> {
     #[inline]
     pub(super) fn ask(self, key: impl ToKey, quota: Quota) {
         self.checks.push(self.limiter.check(self.rule, key, quota, self.cost));
-    }
-}
-
-impl RuleKey {
-    #[inline]
-    pub(super) fn ask(
-        &self,
-        request: &Parts,
-        quota: Quota,
-        asking: Asking<'_>,
-    ) -> Result<(), Refusal> {
-        match &self.0 {
-            Source::ClientIp(client_ip) => asking.ask(client_ip.group(request)?, quota),
-            Source::Header(name) => {
-                // Only the line that applications read, so a second one does not buy a new bucket.
-                let value = request.headers.get(name).map(|value| value.as_bytes().trim_ascii());
-                if let Some(value) = value.filter(|value| !value.is_empty()) {
-                    asking.ask(split_scheme(name, value).1, quota);
-                }
-            }
-            Source::Function(ask) => ask(request, quota, asking),
-        }
-        Ok(())
     }
 }

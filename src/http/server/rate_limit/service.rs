@@ -69,3 +69,9 @@ where
         future
     }
 }
+
+/// So that tonic's `add_service` takes one limited service.
+#[cfg(feature = "tonic-0_14")]
+impl<S: tonic::server::NamedService> tonic::server::NamedService for RateLimit<S> {
+    const NAME: &'static str = S::NAME;
+}
