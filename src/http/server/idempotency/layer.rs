@@ -105,12 +105,7 @@ impl IdempotencyLayer {
         let store_type = store.type_id();
         let defaults = Settings::new(store, StoredResponse::heap_size);
         IdempotencyBuilder {
-            settings: Settings {
-                spawner,
-                max_wait: Duration::ZERO,
-                detached_panic_verdict: Verdict::Unknown,
-                ..defaults
-            },
+            settings: Settings { spawner, max_wait: Duration::ZERO, ..defaults },
             rules: Rules {
                 store_type,
                 scope,
