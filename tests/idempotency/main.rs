@@ -3,9 +3,11 @@
 mod basics;
 mod clearing;
 mod closure;
+mod crowds;
 mod leases;
 mod leaving;
 mod memory;
+mod records;
 mod rig;
 mod store_faults;
 mod threads;

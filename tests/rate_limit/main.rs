@@ -7,8 +7,11 @@ mod layer;
 mod model;
 mod pace;
 mod quota;
+mod rules;
 mod store;
 mod threads;
+mod turns;
+mod upkeep;
 mod waiting;
 
 use std::io;

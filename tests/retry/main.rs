@@ -6,5 +6,6 @@ mod closures;
 #[cfg(feature = "serde")]
 mod config;
 mod layer;
+mod resolution;
 mod rules;
 mod support;
