@@ -60,30 +60,37 @@ impl<V> MemoryStore<V> {
         self.usage().bytes
     }
 
-    /// Takes the lock afresh for each batch, so that a great expiry stalls no call.
     fn usage(&self) -> Usage {
+        self.visit_hash(0, |visit| {
+            visit.unfinished = visit.expire_one();
+            visit.table.usage
+        })
+    }
+
+    fn visit<T>(&self, key: &Key, step: impl Fn(&mut Visit<'_, Kept<V>>) -> T) -> T {
+        self.visit_hash(self.0.hasher.hash_one(key), step)
+    }
+
+    /// Takes the lock afresh for each batch, so that a great expiry stalls no other call.
+    fn visit_hash<T>(&self, hash: u64, step: impl Fn(&mut Visit<'_, Kept<V>>) -> T) -> T {
         loop {
-            let swept =
-                self.visit_hash(0, |visit| (!visit.expire_one()).then_some(visit.table.usage));
-            if let Some(usage) = swept {
-                return usage;
+            if let Some(result) = self.visit_once(hash, &step) {
+                return result;
             }
         }
     }
 
-    fn visit<T>(&self, key: &Key, step: impl FnOnce(&mut Visit<'_, Kept<V>>) -> T) -> T {
-        self.visit_hash(self.0.hasher.hash_one(key), step)
-    }
-
-    fn visit_hash<T>(&self, hash: u64, step: impl FnOnce(&mut Visit<'_, Kept<V>>) -> T) -> T {
+    fn visit_once<T>(&self, hash: u64, step: impl Fn(&mut Visit<'_, Kept<V>>) -> T) -> Option<T> {
         let Shared { table, limits, hooks, .. } = &*self.0;
         let now = hooks.clock.now();
         let mut removed = Vec::new();
         let (result, evicted, warning) = {
             let table = &mut *table.lock();
-            let mut visit = Visit { table, now, hash, removed: &mut removed, evicted: 0 };
+            let mut visit =
+                Visit { table, now, hash, removed: &mut removed, evicted: 0, unfinished: false };
             visit.expire_some();
-            let (result, evicted) = (step(&mut visit), visit.evicted);
+            let result = step(&mut visit);
+            let (result, evicted) = ((!visit.unfinished).then_some(result), visit.evicted);
             let warned = table.nearly_full;
             table.nearly_full =
                 table.usage.reaches_tenths(if warned { 7 } else { 8 }, limits.total);

@@ -13,6 +13,8 @@ use crate::time::Instant;
 
 /// More than the one record that a call can add, so that expiry keeps up.
 const EXPIRED_PER_CALL: usize = 4;
+/// A full scope may have to wait for the expiry of every older record, so it lets others in between.
+const EXPIRED_PER_LOCK: usize = 256;
 /// What the hash table and the order of expiry take for one record, with their slack.
 const INDEX_BYTES: usize = 64;
 
@@ -89,6 +91,8 @@ pub(super) struct Visit<'a, V> {
     pub(super) hash: u64,
     pub(super) removed: &'a mut Vec<Slot<V>>,
     pub(super) evicted: usize,
+    /// The step has only expired records so far, and must be taken again.
+    pub(super) unfinished: bool,
 }
 
 impl<V> Table<V> {
@@ -268,7 +272,8 @@ impl<V: Clone> Visit<'_, V> {
 
     fn room_in_scope(&mut self, key: &Key, more: Usage, max: Usage) -> Result<(), StoreError> {
         while !self.table.scope_usage(key).plus(more).fits(max) {
-            if !self.expire_one() {
+            self.unfinished = self.removed.len() >= EXPIRED_PER_LOCK;
+            if self.unfinished || !self.expire_one() {
                 return Err(full("this scope has used up its share of the memory store"));
             }
         }
