@@ -1,5 +1,6 @@
 //! The idempotency engine, through the generic layer and the closure form.
 
+mod backlog;
 mod basics;
 mod clearing;
 mod closure;
