@@ -7,6 +7,8 @@ use std::time::Instant;
 
 use tower::Service;
 
+use crate::chart::{self, Bar};
+
 /// A row's name, and the function that measures it.
 pub(crate) type Row = (&'static str, fn() -> Comparison);
 
@@ -15,6 +17,13 @@ pub(crate) type Row = (&'static str, fn() -> Comparison);
 pub(crate) struct Sample {
     pub(crate) nanos: f64,
     pub(crate) allocations: f64,
+}
+
+impl Sample {
+    /// The cost of one of the `count` operations that this sample timed together.
+    pub(crate) fn each_of(self, count: usize) -> Self {
+        Self { nanos: self.nanos / count as f64, allocations: self.allocations / count as f64 }
+    }
 }
 
 /// A name, and a function that runs one round.
@@ -67,6 +76,13 @@ impl Comparison {
         self.note(format!("over a bare {:.1} ns", bare.nanos))
     }
 
+    /// Notes how many operations a second the times come to.
+    #[cfg(all(feature = "http", any(feature = "redis-1", feature = "sqlx-0_9")))]
+    pub(crate) fn rates(self, in_flight: usize) -> Self {
+        let [ours, peer] = [0, 1].map(|at| 1e9 / self.results[at].1.nanos);
+        self.note(format!("{ours:.0} a second against {peer:.0}, {in_flight} in flight"))
+    }
+
     pub(crate) fn note(mut self, note: impl AsRef<str>) -> Self {
         self.notes += &format!("{}; ", note.as_ref());
         self
@@ -83,7 +99,7 @@ pub(crate) fn time<T>(count: usize, mut operation: impl FnMut(usize) -> T) -> Sa
         }
         nanos = start.elapsed().as_nanos() as f64;
     });
-    Sample { nanos: nanos / count as f64, allocations: allocated.count_total as f64 / count as f64 }
+    Sample { nanos, allocations: allocated.count_total as f64 }.each_of(count)
 }
 
 /// Calls a service that has no need to wait, with no executor in the way.
@@ -93,15 +109,37 @@ pub(crate) fn call_now<S: Service<R>, R>(
 ) -> Result<S::Response, S::Error> {
     let mut cx = Context::from_waker(Waker::noop());
     assert!(matches!(service.poll_ready(&mut cx), Poll::Ready(Ok(()))), "the service is ready");
-    match pin!(service.call(request)).poll(&mut cx) {
-        Poll::Ready(result) => result,
+    now(service.call(request))
+}
+
+/// The output of a future that has no need to wait.
+#[inline]
+pub(crate) fn now<F: Future>(future: F) -> F::Output {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
         Poll::Pending => panic!("the call had to wait"),
     }
 }
 
+/// A runtime on this thread, whose allocations are therefore counted.
+#[cfg(feature = "http")]
+pub(crate) fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+fn refuse(problem: &str) -> ! {
+    eprintln!("{problem}");
+    std::process::exit(2);
+}
+
 pub(crate) fn run(groups: &[&[Row]]) {
+    let mut arguments: Vec<_> = std::env::args().skip(1).collect();
+    let chart_path = arguments.iter().position(|flag| flag == "--chart").map(|at| {
+        let has_path = arguments.get(at + 1).is_some_and(|path| !path.starts_with('-'));
+        if has_path { arguments.remove(at + 1) } else { refuse("--chart needs a path") }
+    });
     let (flags, words): (Vec<_>, Vec<_>) =
-        std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
+        arguments.into_iter().partition(|argument| argument.starts_with('-'));
     // `cargo test --all-targets` runs benchmarks too, unoptimised and without this flag.
     if !flags.iter().any(|flag| flag == "--bench") {
         return;
@@ -109,9 +147,9 @@ pub(crate) fn run(groups: &[&[Row]]) {
     let all = || groups.iter().copied().flatten();
     if let Some(word) = words.iter().find(|&word| all().all(|(name, _)| !name.contains(word))) {
         let names: Vec<_> = all().map(|(name, _)| *name).collect();
-        eprintln!("no row matches {word:?}; the rows are {}", names.join(", "));
-        std::process::exit(2);
+        refuse(&format!("no row matches {word:?}; the rows are {}", names.join(", ")));
     }
+    let mut bars = Vec::new();
     for (name, measure) in all() {
         if words.is_empty() || words.iter().any(|word| name.contains(word)) {
             let Comparison { results, notes } = measure();
@@ -119,7 +157,14 @@ pub(crate) fn run(groups: &[&[Row]]) {
             for (who, Sample { nanos, allocations }) in &results {
                 print!("{who} {nanos:.1} ns, {allocations:.2} allocs; ");
             }
-            println!("{notes}ratio={:.2}", results[1].1.nanos / results[0].1.nanos);
+            let ratio = results[1].1.nanos / results[0].1.nanos;
+            println!("{notes}ratio={ratio:.2}");
+            bars.push(Bar { row: name, peer: results[1].0, ratio });
         }
+    }
+    if let Some(path) = chart_path
+        && let Err(error) = std::fs::write(&path, chart::draw(&bars))
+    {
+        refuse(&format!("cannot write {path}: {error}"));
     }
 }

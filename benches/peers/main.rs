@@ -2,11 +2,29 @@
 //!
 //! `cargo bench --bench peers` prints every row; `cargo bench --bench peers -- keyed wait` prints
 //! those whose names contain one of the words. The ratio is the peer's time over ours.
+//! `--chart PATH` also draws the ratios as SVG. The features `redis-1` and `sqlx-0_9` add rows that
+//! start their own servers.
 
+#[cfg(feature = "http")]
+mod charges;
+mod chart;
+mod flights;
 mod harness;
 #[cfg(feature = "http")]
 mod http_limit;
+#[cfg(feature = "http")]
+mod idempotency;
 mod limits;
+#[cfg(all(feature = "http", any(feature = "redis-1", feature = "sqlx-0_9")))]
+mod network;
+#[cfg(all(feature = "http", feature = "sqlx-0_9"))]
+mod on_postgres;
+#[cfg(all(feature = "http", feature = "redis-1"))]
+mod on_redis;
+mod retry;
+#[cfg(all(feature = "http", any(feature = "redis-1", feature = "sqlx-0_9")))]
+#[path = "../../tests/stores/servers/mod.rs"]
+mod servers;
 mod waiting;
 
 use harness::Row;
@@ -16,6 +34,14 @@ const GROUPS: &[&[Row]] = &[
     #[cfg(feature = "http")]
     http_limit::ROWS,
     waiting::ROWS,
+    retry::ROWS,
+    flights::ROWS,
+    #[cfg(feature = "http")]
+    idempotency::ROWS,
+    #[cfg(all(feature = "http", feature = "redis-1"))]
+    on_redis::ROWS,
+    #[cfg(all(feature = "http", feature = "sqlx-0_9"))]
+    on_postgres::ROWS,
 ];
 
 fn main() {

@@ -1,0 +1,82 @@
+//! Records in a Postgres with its default settings, beside the plainest statements.
+
+use std::cell::Cell;
+
+use sqlx::{PgPool, query, query_scalar};
+use tower_steady::postgres::PostgresStore;
+
+use crate::charges::{self, BODY, Call};
+use crate::harness::{Comparison, Pick, Row, runtime};
+use crate::network::{ROUNDS, charge_all, new_charges, round_trips, throughput};
+use crate::servers::postgres::{Postgres, connect, url};
+use crate::servers::proxy::Proxy;
+
+pub(crate) const ROWS: &[Row] =
+    &[("postgres-first", || requests(Call::First)), ("postgres-replay", || requests(Call::Replay))];
+
+/// The size of sqlx's default pool.
+const IN_FLIGHT: usize = 10;
+const CALLS: usize = 400;
+
+fn requests(call: Call) -> Comparison {
+    let (postgres, runtime) = (Postgres::start_with(&[]), runtime());
+    // A pool needs the runtime when it is dropped.
+    let _context = runtime.enter();
+    let pool = runtime.block_on(postgres.connect());
+    let store = PostgresStore::new(pool.clone(), "bench");
+    runtime.block_on(store.create_schema()).unwrap();
+    let create = query("CREATE TABLE plain (key bigint PRIMARY KEY, value bytea)");
+    runtime.block_on(create.execute(&pool)).unwrap();
+
+    let proxy = Proxy::to(postgres.port());
+    let watched = PostgresStore::new(runtime.block_on(connect(&url(proxy.port()))), "bench");
+    let round_trips = round_trips(&runtime, &proxy, charges::ours(watched), call);
+
+    let (mut app, done, last_key) = (charges::ours(store), new_charges(CALLS), Cell::new(0));
+    let mut first_calls =
+        |charges: &_| charge_all(&runtime, IN_FLIGHT, &mut app, Call::First, charges);
+    let writes = || {
+        let keys = (0..CALLS).map(|_| last_key.replace(last_key.get() + 1));
+        throughput(&runtime, IN_FLIGHT, keys.map(|key| write(&pool, key)))
+    };
+    let comparison = if call == Call::First {
+        let ours = &mut || first_calls(&new_charges(CALLS));
+        Comparison::of(
+            ROUNDS,
+            Pick::Median,
+            &mut [("ours", ours), ("a bare INSERT and UPDATE", &mut &writes)],
+        )
+    } else {
+        first_calls(&new_charges(ROUNDS * CALLS));
+        first_calls(&done);
+        writes();
+        let ours = &mut || charge_all(&runtime, IN_FLIGHT, &mut app, call, &done);
+        let reads = &mut || throughput(&runtime, IN_FLIGHT, (0..CALLS).map(|key| read(&pool, key)));
+        Comparison::of(ROUNDS, Pick::Median, &mut [("ours", ours), ("a bare SELECT", reads)])
+    };
+
+    let facts = query_scalar(
+        "SELECT format('%s bytes a record with its indexes; fsync %s, synchronous_commit %s',
+            pg_total_relation_size('steady_idempotency') / count(*),
+            current_setting('fsync'), current_setting('synchronous_commit'))
+        FROM steady_idempotency",
+    );
+    let facts: String = runtime.block_on(facts.fetch_one(&pool)).unwrap();
+    comparison
+        .rates(IN_FLIGHT)
+        .note(format!("{round_trips:.2} round trips with the pool's pings"))
+        .note(facts)
+}
+
+async fn write(pool: &PgPool, key: usize) {
+    let insert = query("INSERT INTO plain VALUES ($1)").bind(key as i64);
+    insert.execute(pool).await.unwrap();
+    let update = query("UPDATE plain SET value = $2 WHERE key = $1").bind(key as i64).bind(BODY);
+    assert_eq!(update.execute(pool).await.unwrap().rows_affected(), 1);
+}
+
+async fn read(pool: &PgPool, key: usize) {
+    let select = query_scalar("SELECT value FROM plain WHERE key = $1").bind(key as i64);
+    let value: Vec<u8> = select.fetch_one(pool).await.unwrap();
+    assert_eq!(value, BODY);
+}
