@@ -13,9 +13,8 @@ use std::time::Duration;
 
 use reqwest::{Client, Request, header::CONTENT_TYPE};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
-use tower_steady::http::client::{
-    Attempts, BufferResponseLayer, IdempotencyKeyLayer, ReqwestLayer, ReqwestTransport, RetryLayer,
-};
+use tower_steady::http::client::reqwest_0_13::{ReqwestLayer, ReqwestTransport};
+use tower_steady::http::client::{Attempts, BufferResponseLayer, IdempotencyKeyLayer, RetryLayer};
 use tower_steady::retry::RetryPolicy;
 use tower_steady::timeout::TimeoutLayer;
 
@@ -33,7 +32,8 @@ async fn main() -> ExitCode {
 
 async fn run() -> Result<ExitCode, BoxError> {
     install_tls();
-    let client = Client::builder().build()?;
+    // For a body that the stack hands on as a stream.
+    let client = Client::builder().read_timeout(Duration::from_secs(30)).build()?;
     let request = request_from_arguments(&client)?;
 
     let retry = RetryLayer::builder(RetryPolicy::new()).on_event(|event| eprintln!("{event}"));

@@ -12,14 +12,11 @@ use super::{ByClone, ByRetryable, CopyRequest, RetryRule};
 use crate::util::opaque_debug;
 
 pin_project! {
-    /// The future of [`Retry`](super::Retry).
+    /// The future of [`Retry`](super::Retry). `F` is the inner service's future.
     #[must_use = "futures do nothing unless polled"]
-    pub struct ResponseFuture<S, Request, R = ByRetryable, C = ByClone>
-    where
-        S: Service<Request>,
-    {
+    pub struct ResponseFuture<S, Request, F, R = ByRetryable, C = ByClone> {
         #[pin]
-        driver: Driver<Calls<S, Request, R, C>, S::Future>,
+        driver: Driver<Calls<S, Request, R, C>, F>,
     }
 }
 
@@ -39,7 +36,7 @@ impl<R, C> Settings<R, C> {
     }
 }
 
-impl<S, Request, R, C> ResponseFuture<S, Request, R, C>
+impl<S, Request, R, C> ResponseFuture<S, Request, S::Future, R, C>
 where
     S: Service<Request> + Clone,
     R: RetryRule<S::Response, S::Error>,
@@ -91,7 +88,7 @@ where
     }
 }
 
-impl<S, Request, R, C> Future for ResponseFuture<S, Request, R, C>
+impl<S, Request, R, C> Future for ResponseFuture<S, Request, S::Future, R, C>
 where
     S: Service<Request>,
     R: RetryRule<S::Response, S::Error>,
@@ -105,4 +102,4 @@ where
     }
 }
 
-opaque_debug!(ResponseFuture<S, Request, R, C> where S: Service<Request>);
+opaque_debug!(ResponseFuture<S, Request, F, R, C>);

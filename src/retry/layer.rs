@@ -26,6 +26,9 @@ pub struct RetryLayer<R = ByRetryable, C = ByClone> {
 
 impl RetryLayer {
     /// Retries `Clone` requests whose error is [`Retryable`], under the default budget.
+    ///
+    /// A `BoxError`, such as a timeout returns, is not. If rustc says that `oneshot` or `ready`
+    /// exists "but its trait bounds were not satisfied", use [`RetryBuilder::retry_on`].
     #[must_use]
     pub fn new(policy: RetryPolicy) -> Self {
         Self::builder(policy).build()

@@ -61,7 +61,18 @@ fn a_reply_over_the_limit_streams_through_as_it_is() {
 }
 
 #[test]
-fn a_refusal_that_is_cut_off_keeps_its_delay() {
-    let refusal = response(429, &[("retry-after", "2")]).map(|()| cut_off());
-    assert_eq!(fetch(4, vec![refusal, Response::new(whole())]).0, [0, 2000]);
+fn a_failure_that_is_cut_off_or_stalls_keeps_its_delay() {
+    for status in [429, 500, 503] {
+        for body in [cut_off, stalled] {
+            let refusal = response(status, &[("retry-after", "2")]).map(|()| body());
+            assert_eq!(fetch(4, vec![refusal, Response::new(whole())]).0, [0, 2000], "{status}");
+        }
+    }
+}
+
+#[test]
+fn a_stalled_reply_is_timed_unless_it_is_a_failure_with_a_delay() {
+    for head in [response(503, &[]), response(202, &[("retry-after", "2")])] {
+        assert_eq!(fetch(4, vec![head.map(|()| stalled()), Response::new(whole())]).0, [0, 1100]);
+    }
 }

@@ -11,4 +11,5 @@ mod pace;
 mod remember;
 mod rules;
 mod server_delay;
+mod spawning;
 mod support;

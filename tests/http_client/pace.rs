@@ -47,7 +47,7 @@ fn a_refusal_or_an_exhausted_quota_pauses_every_clone_and_they_resume_in_turn() 
 #[test]
 fn other_responses_pause_nobody() {
     let ignored: [(u16, Fields); 5] = [
-        (429, &[]),
+        (503, &[]),
         (202, &[("retry-after", "2")]),
         (200, &[("ratelimit", "\"ip\";r=1;t=2")]),
         (200, &[("ratelimit", "\"ip\";r=0;t=2"), ("age", "30")]),
@@ -56,6 +56,13 @@ fn other_responses_pause_nobody() {
     for (status, fields) in ignored {
         assert_eq!(times_after(pace(), status, fields), [ms(0); 3], "{fields:?}");
     }
+}
+
+#[test]
+fn a_refusal_that_names_no_time_pauses_briefly_and_ends_the_burst() {
+    assert_eq!(times_after(pace(), 429, &[]), [100, 200, 300].map(ms));
+    assert_eq!(times_after(pace().default_pause(ms(700)), 429, &[]), [700, 800, 900].map(ms));
+    assert_eq!(times_after(pace().default_pause(ms(0)), 429, &[]), [ms(0); 3]);
 }
 
 #[test]

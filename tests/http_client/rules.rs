@@ -167,3 +167,22 @@ fn a_refusal_by_our_own_limiter_never_left_and_its_delay_is_kept() {
     let (waits, _) = exchange(retry(), request("POST", &[]), move || Reply::err(refusal.clone()));
     assert_eq!(waits, [ms(1000); 2]);
 }
+
+#[test]
+fn a_key_of_quoted_spaces_makes_nothing_safe() {
+    let blank = request("POST", &[("idempotency-key", "\" \"")]);
+    assert_eq!(answered(retry(), blank, response(503, &[])).1, UnsafeToRepeat);
+}
+
+#[test]
+fn a_repeated_flag_is_read_the_way_that_sends_nothing() {
+    for fields in [
+        &[("x-should-retry", "false, false")][..],
+        &[("x-should-retry", "true"), ("x-should-retry", "false")],
+        &[("stripe-should-retry", "false, true")],
+        &[("idempotent-replayed", "false, true")],
+    ] {
+        let ending = answered(retry(), request("GET", &[]), response(503, fields)).1;
+        assert_eq!(ending, NotRetryable, "{fields:?}");
+    }
+}

@@ -17,7 +17,7 @@ fn wait(fields: Fields) -> Duration {
 
 #[test]
 fn seconds_are_read_as_servers_write_them() {
-    for text in ["2", " 2 ", "002", "2.0", "\"2\"", "1, 2", "2s", "2 Seconds"] {
+    for text in ["2", " 2 ", "002", "2.0", "\"2\"", "1, 2", "2,1", "soon, 2", "2s", "2 Seconds"] {
         assert_eq!(wait(&[("retry-after", text)]), ms(2000), "{text}");
     }
     assert_eq!(wait(&[("retry-after", "0.25")]), ms(250));
@@ -35,10 +35,16 @@ fn dates_are_read_against_the_servers_own() {
         "sun,  6 NOV 1994 08:49:37 utc",
         "Mon, 06 Nov 1994 08:49:37 +0000",
         "1994-11-06T08:49:37Z",
+        "1994-11-06T03:19:37-05:30",
+        "Sun, 06 Nov 1994 09:49:37 +0100",
+        "Sun, 06 Nov 1994 03:49:37 GMT-0500",
+        "6 Nov 1994 08:49:37 GMT",
+        "Sun, 06 Nov 1994 08:49:37 GMT, Sun, 06 Nov 1994 08:49:32 GMT",
+        "3, Sun, 06 Nov 1994 08:49:37 GMT",
     ] {
         assert_eq!(wait(&[DATE, ("retry-after", text)]), ms(7000), "{text}");
     }
-    assert_eq!(wait(&[DATE, ("retry-after", "Sun, 06 Nov 1994 08:49:60 GMT")]), ms(29_000));
+    assert_eq!(wait(&[DATE, ("retry-after", "Sun, 06 Nov 1994 08:49:60 GMT")]), ms(30_000));
 }
 
 #[test]
@@ -66,7 +72,13 @@ fn without_a_date_our_own_clock_is_used() {
 fn an_exhausted_quota_names_the_delay_in_every_dialect() {
     let date = ("date", "Sun, 09 Sep 2001 01:46:40 GMT");
     let none_left = ("x-ratelimit-remaining", "0");
-    let dialects: [Fields; 12] = [
+    let dialects: [Fields; 18] = [
+        &[("retry-after-ms", "5000, 5000")],
+        &[("ratelimit", "\"default\";r=0;t=5.0")],
+        &[("ratelimit", "\"default\";r=0;t=5;pk=:cHsdsRa894==:")],
+        &[("x-ratelimit-remaining", "0, 0"), ("x-ratelimit-reset", "5, 2")],
+        &[("x-ratelimit-remaining", "70, 0"), ("x-ratelimit-reset", "3600, 5")],
+        &[none_left, ("x-ratelimit-reset", "2"), ("x-ratelimit-reset", "5")],
         &[("ratelimit", "\"default\";r=0;t=5")],
         &[("ratelimit", "\"default\"; A=0; W=5;pk=:QUJD:")],
         &[("ratelimit", "\"a\";r=0;t=2, \"b;r=0;t=9\";r=4;t=50"), ("ratelimit", "\"c\";r=0;t=5")],
@@ -132,6 +144,8 @@ fn arbitrary_fields_never_panic_or_undercut_the_backoff() {
         "remaining=0,reset=",
         "2001-09-09T01:46:",
         "Z",
+        "+",
+        "-0500",
     ];
     for seed in 0..3000 {
         let mut rng = StdRng::seed_from_u64(seed);

@@ -1,21 +1,24 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use http::Response;
 use http::response::Parts;
-use http::{Response, StatusCode};
 use http_body::Body as HttpBody;
 use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
+use super::server_delay::ServerDelay;
 use crate::http::{Body, Buffering, ReadBody};
+use crate::time::Clock;
 use crate::util::{inner_accessors, opaque_debug};
 
 /// Reads the response's body before returning it. Inside timeout and retry, that makes a reply
 /// which is cut off or stalls mid-body an attempt that failed.
 ///
-/// A body over the limit is returned as a stream, whole, and what then happens to it is not
-/// retried. A 429 or 503 that is cut off is still returned, so that its delay is heard. Leave this
-/// layer out for responses that stream without end, such as events.
+/// Two kinds of body are handed on as a stream, whole, and what then happens to them is neither
+/// timed nor retried: one over the limit, and that of a failure which names a delay, so that a
+/// fault in the body cannot lose the delay. Leave this layer out for responses that stream without
+/// end, such as events.
 #[derive(Clone, Debug)]
 pub struct BufferResponseLayer {
     max_bytes: usize,
@@ -96,15 +99,14 @@ where
             Some(reading) => reading,
             None => {
                 let (head, body) = ready!(this.call.poll(cx)).map_err(Into::into)?.into_parts();
+                if is_failure_with_delay(&head) {
+                    return Poll::Ready(Ok(Response::from_parts(head, Body::new(body))));
+                }
                 (head, ReadBody::new(body, *this.max_bytes))
             }
         };
-        let is_refusal =
-            matches!(head.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
         match Pin::new(&mut body).poll(cx) {
-            Poll::Ready(Buffering::Failed { error, .. }) if !is_refusal => {
-                Poll::Ready(Err(error.into()))
-            }
+            Poll::Ready(Buffering::Failed { error, .. }) => Poll::Ready(Err(error.into())),
             Poll::Ready(read) => Poll::Ready(Ok(Response::from_parts(head, read.into_body()))),
             Poll::Pending => {
                 *this.reading = Some((head, body));
@@ -115,3 +117,9 @@ where
 }
 
 opaque_debug!(BufferResponseFuture<F, B>);
+
+fn is_failure_with_delay(head: &Parts) -> bool {
+    // Any clock will do: only the length of a delay depends on it.
+    head.status.as_u16() >= 400
+        && ServerDelay::new(&head.headers, &Clock::system()).after_refusal().is_some()
+}

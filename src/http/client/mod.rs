@@ -30,13 +30,16 @@
 //!
 //! | Layer | Why here |
 //! |---|---|
-//! | `ReqwestLayer` | turns reqwest's types into `http`'s |
+//! | `reqwest_0_13::ReqwestLayer` | turns reqwest's types into `http`'s |
 //! | [`RememberLayer`] | sees only the keys that the caller set, and only final results |
 //! | [`IdempotencyKeyLayer`] | one key serves all attempts |
 //! | [`RetryLayer`] | |
 //! | [`PaceLayer`] | each attempt takes a token, and each refusal is heard |
 //! | [`TimeoutLayer`](crate::timeout::TimeoutLayer) | bounds each attempt |
 //! | [`BufferResponseLayer`] | puts the body inside the attempt and its timeout |
+//!
+//! A layer that follows redirects, or retries, must go outside [`RetryLayer`]. Inside, its failure
+//! to connect for a second exchange would pass for proof that the first was never sent.
 //!
 //! **Readiness.** Pacing pushes back through `poll_ready`. A call that waits for its next attempt
 //! holds no response, connection or permit.
@@ -51,7 +54,7 @@ mod idempotency_key;
 mod pace;
 mod remember;
 #[cfg(feature = "reqwest-0_13")]
-mod reqwest_adapter;
+pub mod reqwest_0_13;
 mod retry;
 mod server_delay;
 
@@ -61,10 +64,6 @@ pub use buffer_response::{BufferResponse, BufferResponseFuture, BufferResponseLa
 pub use idempotency_key::{IdempotencyKey, IdempotencyKeyBuilder, IdempotencyKeyLayer};
 pub use pace::{Pace, PaceBuilder, PaceFuture, PaceLayer};
 pub use remember::{Remember, RememberBuilder, RememberFuture, RememberLayer};
-#[cfg(feature = "reqwest-0_13")]
-pub use reqwest_adapter::{
-    Reqwest, ReqwestFuture, ReqwestLayer, ReqwestTransport, ReqwestTransportFuture,
-};
 pub use retry::{
     Attempts, Failure, Outcome, RecordedBody, Replay, RequestBody, Retry, RetryBuilder,
     RetryFuture, RetryLayer, SafeToRepeat,
@@ -74,7 +73,7 @@ pub use retry::{
 fn key_in<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a [u8]> {
     let text = headers.get(name)?.as_bytes().trim_ascii();
     let key = text.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(text);
-    (!key.is_empty()).then_some(key)
+    (!key.trim_ascii().is_empty()).then_some(key)
 }
 
 fn has_key(headers: &HeaderMap, name: &HeaderName) -> bool {

@@ -13,13 +13,15 @@ use crate::rate_limit::{self, Bucket, Quota};
 use crate::time::Clock;
 use crate::util::{Hooks, hook_setters, opaque_debug};
 
+const DEFAULT_PAUSE: Duration = Duration::from_millis(100);
 const DEFAULT_MAX_PAUSE: Duration = Duration::from_secs(60);
 
 /// Holds requests to a quota, as [`rate_limit::PaceLayer`] does, and listens to the server.
 ///
 /// After a 429 or a gRPC `RESOURCE_EXHAUSTED` that names a delay, or any response whose rate limit
 /// fields show an exhausted quota, no clone becomes ready until the time named. They then resume
-/// one at a time at the quota's rate, with no burst.
+/// one at a time at the quota's rate, with no burst. A 429 that names no time causes a
+/// [short pause](PaceBuilder::default_pause).
 ///
 /// Use one layer for each server or account that has its own limit, inside retry.
 #[derive(Clone, Debug)]
@@ -36,7 +38,8 @@ impl PaceLayer {
 
     /// Like [`new`](Self::new), with more settings.
     pub fn builder(quota: Quota) -> PaceBuilder {
-        PaceBuilder { quota, max_pause: DEFAULT_MAX_PAUSE, hooks: Hooks::new("pace") }
+        let hooks = Hooks::new("pace");
+        PaceBuilder { quota, default_pause: DEFAULT_PAUSE, max_pause: DEFAULT_MAX_PAUSE, hooks }
     }
 
     /// How many services are waiting for a token.
@@ -60,11 +63,19 @@ impl<S> Layer<S> for PaceLayer {
 #[must_use = "call `build` to get the layer"]
 pub struct PaceBuilder {
     quota: Quota,
+    default_pause: Duration,
     max_pause: Duration,
     hooks: Hooks,
 }
 
 impl PaceBuilder {
+    /// The pause after a 429 that names no time (default 100 ms). Like any pause it also ends the
+    /// burst. Zero ignores such a response.
+    pub fn default_pause(mut self, pause: Duration) -> Self {
+        self.default_pause = pause;
+        self
+    }
+
     /// The longest pause that one response can cause (default 60 s). A longer one is cut to this,
     /// so that a wrong header cannot stop the client for a day.
     pub fn max_pause(mut self, max: Duration) -> Self {
@@ -77,21 +88,24 @@ impl PaceBuilder {
     /// Makes the layer.
     #[must_use]
     pub fn build(self) -> PaceLayer {
-        let bucket = Bucket::from_hooks(self.quota, self.hooks);
-        PaceLayer { listener: Listener { bucket, max_pause: self.max_pause } }
+        let Self { quota, default_pause, max_pause, hooks } = self;
+        let bucket = Bucket::from_hooks(quota, hooks);
+        PaceLayer { listener: Listener { bucket, default_pause, max_pause } }
     }
 }
 
 #[derive(Clone, Debug)]
 struct Listener {
     bucket: Bucket,
+    default_pause: Duration,
     max_pause: Duration,
 }
 
 impl Listener {
     fn hear(&self, status: StatusCode, headers: &HeaderMap) {
         let clock = &self.bucket.hooks().clock;
-        if let Some(pause) = pause_asked(status, headers, clock) {
+        let unnamed = (status == StatusCode::TOO_MANY_REQUESTS).then_some(self.default_pause);
+        if let Some(pause) = pause_asked(status, headers, clock).or(unnamed) {
             self.bucket.pause_until(clock.now() + pause.min(self.max_pause));
         }
     }

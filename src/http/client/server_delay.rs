@@ -41,19 +41,26 @@ impl<'a> ServerDelay<'a> {
 
     /// The time until every quota that is used up has room again.
     pub(super) fn until_quota_returns(&self) -> Option<Duration> {
-        self.longest("ratelimit", exhausted_in_structured_field).or_else(|| {
-            REMAINING_AND_RESET
-                .iter()
-                .filter(|(remaining, _)| self.lines(remaining).any(is_used_up))
-                .filter_map(|(_, reset)| self.longest(reset, |text| self.reset(text)))
-                .max()
+        self.lines("ratelimit").filter_map(exhausted_in_structured_field).max().or_else(|| {
+            let waits = REMAINING_AND_RESET.iter();
+            waits.filter_map(|(remaining, reset)| self.exhausted_in_pair(remaining, reset)).max()
         })
     }
 
+    /// Stacked limiters each add a value to both fields, so the values pair up if they can.
+    fn exhausted_in_pair(&self, remaining: &str, reset: &str) -> Option<Duration> {
+        if !self.values(remaining).any(is_used_up) {
+            return None;
+        }
+        if self.values(remaining).count() != self.values(reset).count() {
+            return self.longest(reset, |text| self.reset(text));
+        }
+        let quotas = self.values(remaining).zip(self.values(reset));
+        quotas.filter(|(left, _)| is_used_up(left)).filter_map(|(_, text)| self.reset(text)).max()
+    }
+
     fn retry_after(&self, text: &str) -> Option<Duration> {
-        // A proxy may have joined repeated lines with commas.
-        let joined: Option<Vec<_>> = text.split(", ").map(span).collect();
-        joined.and_then(|spans| spans.into_iter().max()).or_else(|| self.until_date(text))
+        span(text).or_else(|| self.until_date(text))
     }
 
     fn reset(&self, text: &str) -> Option<Duration> {
@@ -74,11 +81,18 @@ impl<'a> ServerDelay<'a> {
     /// The server's own clock where it shows it, since ours may differ by more than the delay.
     fn server_time(&self) -> SystemTime {
         let ours = self.clock.wall_time();
-        self.lines(DATE.as_str()).find_map(|text| http_date::parse(text, ours)).unwrap_or(ours)
+        self.values(DATE.as_str()).find_map(|text| http_date::parse(text, ours)).unwrap_or(ours)
     }
 
     fn longest(&self, name: &str, read: impl Fn(&str) -> Option<Duration>) -> Option<Duration> {
-        self.lines(name).filter_map(read).max()
+        self.values(name).filter_map(read).max()
+    }
+
+    fn values(&self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        // A proxy may have joined repeated lines with commas. That also parts a date from its
+        // weekday, which says nothing.
+        let values = self.lines(name).flat_map(|line| line.split(','));
+        values.filter(|value| value.bytes().any(|byte| byte.is_ascii_digit()))
     }
 
     fn lines(&self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
@@ -111,8 +125,8 @@ fn seconds(text: &str) -> Option<Duration> {
 fn exhausted_in_structured_field(line: &str) -> Option<Duration> {
     let line = line.to_ascii_lowercase().replace([' ', '\t'], "");
     let wait = |remaining: Option<&BareItem>, reset: Option<&BareItem>| {
-        let reset = u64::try_from(reset?.as_integer()?).ok()?;
-        (i64::from(remaining?.as_integer()?) == 0).then(|| Duration::from_secs(reset))
+        let reset = Duration::try_from_secs_f64(number(reset?)?).ok()?;
+        (number(remaining?)? <= 0.0).then_some(reset)
     };
     if let Ok(policies) = Parser::new(&line).parse::<List>() {
         let waits = policies.iter().filter_map(item).filter_map(|policy| {
@@ -124,6 +138,11 @@ fn exhausted_in_structured_field(line: &str) -> Option<Duration> {
     let fields = Parser::new(&line).parse::<Dictionary>().ok()?;
     let get = |name| Some(&item(fields.get(name)?)?.bare_item);
     wait(get("remaining"), get("reset"))
+}
+
+fn number(item: &BareItem) -> Option<f64> {
+    let whole = item.as_integer().map(|whole| i64::from(whole) as f64);
+    whole.or_else(|| item.as_decimal().map(f64::from))
 }
 
 fn item(entry: &ListEntry) -> Option<&sfv::Item> {

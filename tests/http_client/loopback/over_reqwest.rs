@@ -5,6 +5,7 @@ use reqwest::{Body, Client, ClientBuilder, RequestBuilder, Response};
 use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::{TlsAcceptor, rustls};
 use tower::{Layer, ServiceExt};
+use tower_steady::http::client::reqwest_0_13::{ReqwestLayer, ReqwestTransport};
 
 use super::*;
 

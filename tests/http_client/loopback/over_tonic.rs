@@ -26,3 +26,28 @@ async fn a_call_that_never_reached_the_server_is_retried_whatever_its_method() {
     check(stack.clone(), server.address, false).await.unwrap();
     assert_eq!(stack.attempts(), 2);
 }
+
+#[tokio::test]
+async fn after_a_goaway_only_a_call_that_the_server_did_not_take_is_retried() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    for last_stream_taken in [0, 1] {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(async move {
+            let go_away = [0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, last_stream_taken, 0, 0, 0, 0];
+            while let Ok((mut socket, _)) = listener.accept().await {
+                socket.write_all(&SETTINGS).await?;
+                socket.read_exact(&mut [0; 1000]).await?;
+                socket.write_all(&go_away).await?;
+                socket.shutdown().await?;
+                tokio::spawn(async move { socket.read_to_end(&mut Vec::new()).await });
+            }
+            std::io::Result::Ok(())
+        });
+        let stack = Stack::default();
+        let error = check(stack.clone(), address, false).await.unwrap_err();
+        assert_eq!(stack.attempts() > 1, last_stream_taken == 0, "{error:?}");
+    }
+}

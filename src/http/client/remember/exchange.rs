@@ -15,7 +15,7 @@ use crate::http::{Body, Buffering, ReadBody, StoredResponse};
 use crate::idempotency::engine::{Ending, Job, Judged, ReadyService, Work};
 use crate::idempotency::{Claim, Run};
 
-type Answer<R> = Result<Response<Body<R>>, BoxError>;
+pub(super) type Answer<R> = Result<Response<Body<R>>, BoxError>;
 
 /// Holds the request until the engine starts it, so that one that it refuses can still be sent.
 pub(super) type Unsent<B> = Arc<Mutex<Option<Request<B>>>>;

@@ -7,10 +7,9 @@ use http::{Request, Response};
 use http_body::Body as HttpBody;
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
-use tower::util::Oneshot;
 use tower::{BoxError, Service};
 
-use super::exchange::{Exchange, Unsent};
+use super::exchange::{Answer, Exchange, Receiving, Unsent};
 use super::layer::Shared;
 use crate::http::client::{Replay, RequestBody, key_in};
 use crate::http::header::{INCIDENTAL, is_grpc};
@@ -20,27 +19,23 @@ use crate::key::{Key, KeyWriter, ToKey};
 use crate::util::opaque_debug;
 
 pin_project! {
-    /// The future of [`Remember`](super::Remember).
+    /// The future of [`Remember`](super::Remember). `F` is the inner service's future, and `R`
+    /// the body of its response.
     #[must_use = "futures do nothing unless polled"]
-    pub struct RememberFuture<S, B, R>
-    where
-        S: Service<Request<B>, Response = Response<R>>,
-        S: Clone,
-        S::Error: Into<BoxError>,
-        R: HttpBody,
-    {
+    pub struct RememberFuture<S, B, F, R: HttpBody> {
         #[pin]
-        state: State<S, B, S::Future, Call<StoredResponse, Exchange<S, B>>>,
+        state: State<S, B, F, Call<StoredResponse, Exchange<S, B>, Receiving<F, R>, Answer<R>>>,
     }
 }
 
 pin_project! {
     #[project = StateProjection]
-    enum State<S: Service<Request<B>>, B, F, C> {
+    enum State<S, B, F, C> {
         Passing { #[pin] call: F },
         Reading { body: ReadBody<B>, waiting: Option<Waiting<S, B>> },
         Keyed { call: C, request: Unsent<B>, spare: S },
-        SendingAnyway { #[pin] call: Oneshot<S, Request<B>> },
+        // The engine refused it, so it is sent with no record.
+        Readying { inner: S, request: Option<Request<B>> },
     }
 }
 
@@ -51,7 +46,7 @@ struct Waiting<S, B> {
     shared: Arc<Shared>,
 }
 
-impl<S, B, R> RememberFuture<S, B, R>
+impl<S, B, R> RememberFuture<S, B, S::Future, R>
 where
     S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
     B: RequestBody + HttpBody,
@@ -74,7 +69,7 @@ where
     }
 }
 
-impl<S, B, R> Future for RememberFuture<S, B, R>
+impl<S, B, R> Future for RememberFuture<S, B, S::Future, R>
 where
     S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
     B: HttpBody<Error: Into<BoxError>>,
@@ -87,7 +82,11 @@ where
         let sent = loop {
             let next = match state.as_mut().project() {
                 StateProjection::Passing { call } => break ready!(call.poll(cx)),
-                StateProjection::SendingAnyway { call } => break ready!(call.poll(cx)),
+                StateProjection::Readying { inner, request } => {
+                    ready!(inner.poll_ready(cx)).map_err(Into::into)?;
+                    let request = request.take().expect("polled after completion");
+                    State::Passing { call: inner.call(request) }
+                }
                 StateProjection::Reading { body, waiting } => {
                     let Poll::Ready(read) = Pin::new(body).poll(cx) else {
                         waiting.iter_mut().for_each(|waiting| waiting.inner.stand_by());
@@ -117,7 +116,7 @@ where
                     Outcome::Replayed(stored) => return Poll::Ready(Ok(stored.replay())),
                     Outcome::Refused(error) => {
                         let request = request.lock().take().ok_or(error)?;
-                        State::SendingAnyway { call: Oneshot::new(spare.clone(), request) }
+                        State::Readying { inner: spare.clone(), request: Some(request) }
                     }
                 },
             };
@@ -127,8 +126,7 @@ where
     }
 }
 
-opaque_debug!(RememberFuture<S, B, R>
-    where S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone, R: HttpBody);
+opaque_debug!(RememberFuture<S, B, F, R> where R: HttpBody);
 
 /// All of a request's head that could change the answer. Any header may be a credential.
 struct Identity<'a>(&'a Parts, &'a Shared);

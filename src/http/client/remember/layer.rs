@@ -34,7 +34,11 @@ pub(super) struct Shared {
 /// finished call, or making it twice at once, sends nothing.
 ///
 /// A response is reused only for the same key, method, URI, body and headers, apart from tracing
-/// and request ids, so two accounts never share one. It comes with `Idempotent-Replayed: true`.
+/// and request ids. It comes with `Idempotent-Replayed: true`.
+///
+/// **Credentials that are added further in are not seen**: a client's default headers, cookie jar
+/// or certificate, or a layer that signs requests. Then build one of these layers for each account,
+/// since its clones and all their services share what is remembered.
 ///
 /// This saves requests; it is the server that prevents double effects. So whenever there is no
 /// record, the request is simply sent: after a failure, an abandoned call or an eviction, for a

@@ -35,7 +35,7 @@ where
 {
     type Response = Response<Body<R>>;
     type Error = BoxError;
-    type Future = RememberFuture<S, B, R>;
+    type Future = RememberFuture<S, B, S::Future, R>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(cx).map_err(Into::into)

@@ -110,9 +110,10 @@ fn is_connect(cause: &(dyn Error + 'static)) -> bool {
 fn is_refused_stream(cause: &(dyn Error + 'static)) -> bool {
     #[cfg(any(feature = "hyper-util-0_1", feature = "tonic-0_14"))]
     if let Some(error) = cause.downcast_ref::<h2::Error>() {
-        return error.is_reset()
-            && error.is_remote()
-            && error.reason() == Some(h2::Reason::REFUSED_STREAM);
+        // h2 gives a graceful GOAWAY only to streams above the last one that the server took.
+        let refusal =
+            if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        return error.is_remote() && error.reason() == Some(refusal);
     }
     let _ = cause;
     false
@@ -127,7 +128,7 @@ fn never_sent(error: &(dyn Error + 'static)) -> bool {
         #[cfg(feature = "tonic-0_14")]
         error.is::<tonic::transport::Error>(),
         #[cfg(feature = "reqwest-0_13")]
-        error.is::<crate::http::client::reqwest_adapter::Unredirected>(),
+        error.is::<crate::http::client::reqwest_0_13::Unredirected>(),
     ];
     one_exchange.contains(&true)
         && causes(error).any(|cause| is_connect(cause) || is_refused_stream(cause))

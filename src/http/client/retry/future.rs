@@ -38,14 +38,11 @@ impl Attempts {
 }
 
 pin_project! {
-    /// The future of [`Retry`](super::Retry).
+    /// The future of [`Retry`](super::Retry). `F` is the inner service's future.
     #[must_use = "futures do nothing unless polled"]
-    pub struct RetryFuture<S, B>
-    where
-        S: Service<Request<B>>,
-    {
+    pub struct RetryFuture<S, B, F> {
         #[pin]
-        driver: Driver<Exchanges<S, B>, ErrInto<S::Future, BoxError>>,
+        driver: Driver<Exchanges<S, B>, ErrInto<F, BoxError>>,
     }
 }
 
@@ -59,7 +56,7 @@ struct Exchanges<S, B> {
     settings: Arc<Settings>,
 }
 
-impl<S, B, ResponseBody> RetryFuture<S, B>
+impl<S, B, ResponseBody> RetryFuture<S, B, S::Future>
 where
     S: Service<Request<B>, Response = Response<ResponseBody>> + Clone,
     S::Error: Into<BoxError>,
@@ -126,7 +123,7 @@ where
     }
 }
 
-impl<S, B, ResponseBody> Future for RetryFuture<S, B>
+impl<S, B, ResponseBody> Future for RetryFuture<S, B, S::Future>
 where
     S: Service<Request<B>, Response = Response<ResponseBody>>,
     S::Error: Into<BoxError>,
@@ -143,4 +140,4 @@ where
     }
 }
 
-opaque_debug!(RetryFuture<S, B> where S: Service<Request<B>>);
+opaque_debug!(RetryFuture<S, B, F>);

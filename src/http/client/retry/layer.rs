@@ -28,6 +28,9 @@ pub(super) struct Settings {
 /// **Safe** is a request that has an idempotent method or an idempotency key, provably never left,
 /// or that you [marked](super::SafeToRepeat) or [named](RetryBuilder::safe_if).
 ///
+/// "Never left" trusts the transport to make one exchange per call, so a layer that follows
+/// redirects must go outside this one.
+///
 /// A delay that the server names is never shortened. When retries end, the caller gets the last
 /// response, with [`Attempts`](super::Attempts) in its extensions, or the last error in a
 /// `BoxError`. See the [module](crate::http::client) for an example.

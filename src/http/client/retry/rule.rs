@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use http::header::AsHeaderName;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tower::BoxError;
@@ -13,10 +12,12 @@ use crate::error::{RateLimitError, causes};
 use crate::http::client::grpc::{self, Pushback};
 use crate::http::client::has_key;
 use crate::http::client::server_delay::ServerDelay;
-use crate::http::header::{IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED, X_SHOULD_RETRY};
+use crate::http::header::{IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED, X_SHOULD_RETRY, list_members};
 use crate::retry::{Decision, Finding, StopReason, Wait, decide_own};
 use crate::time::Clock;
 use crate::util::opaque_debug;
+
+const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 
 /// A request extension that says the request has no effect that a repeat could double.
 ///
@@ -115,7 +116,7 @@ impl Rule {
             Some(Pushback::Wait(delay)) => Some(delay),
             None => None,
         };
-        if flag(headers, IDEMPOTENT_REPLAYED) == Some(true) {
+        if flag(headers, &IDEMPOTENT_REPLAYED, true) == Some(true) {
             return stop;
         }
 
@@ -127,8 +128,8 @@ impl Rule {
             (None, code) => matches!(code, 408 | 429 | 500 | 502 | 503 | 504),
         };
         let is_retryable = !succeeded
-            && flag(headers, X_SHOULD_RETRY)
-                .or_else(|| flag(headers, "stripe-should-retry"))
+            && flag(headers, &X_SHOULD_RETRY, false)
+                .or_else(|| flag(headers, &STRIPE_SHOULD_RETRY, false))
                 .unwrap_or_else(by_status);
 
         let least =
@@ -177,6 +178,10 @@ impl Rule {
     }
 }
 
-fn flag(headers: &HeaderMap, name: impl AsHeaderName) -> Option<bool> {
-    headers.get(name)?.to_str().ok()?.trim().trim_matches('"').to_ascii_lowercase().parse().ok()
+/// Where the field repeats and disagrees, the answer is the one that sends nothing: `cautious`.
+fn flag(headers: &HeaderMap, name: &HeaderName, cautious: bool) -> Option<bool> {
+    let values = list_members(headers, name).filter_map(|member| {
+        str::from_utf8(member).ok()?.trim_matches('"').to_ascii_lowercase().parse().ok()
+    });
+    values.max_by_key(|value| *value == cautious)
 }

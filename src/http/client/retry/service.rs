@@ -31,7 +31,7 @@ where
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = RetryFuture<S, B>;
+    type Future = RetryFuture<S, B, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(cx).map_err(Into::into)

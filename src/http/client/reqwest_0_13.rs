@@ -1,4 +1,6 @@
-//! reqwest's own request and response types at both ends of a stack of `http` layers.
+//! The request and response types of reqwest 0.13, at both ends of a stack of `http` layers.
+//!
+//! See [`ReqwestLayer`] for an example. Each major version of reqwest has a module of its own.
 
 use std::error::Error;
 use std::fmt;
@@ -20,7 +22,8 @@ use crate::util::{inner_accessors, opaque_debug};
 ///
 /// ```no_run
 /// use tower::{BoxError, ServiceBuilder, ServiceExt};
-/// use tower_steady::http::client::{IdempotencyKeyLayer, ReqwestLayer, ReqwestTransport, RetryLayer};
+/// use tower_steady::http::client::reqwest_0_13::{ReqwestLayer, ReqwestTransport};
+/// use tower_steady::http::client::{IdempotencyKeyLayer, RetryLayer};
 /// use tower_steady::retry::RetryPolicy;
 ///
 /// async fn charge(client: reqwest::Client) -> Result<String, BoxError> {
