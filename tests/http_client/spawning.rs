@@ -19,7 +19,9 @@ use tower_steady::timeout::{Timeout, TimeoutLayer};
 
 use crate::support::ms;
 
-fn whole_stack<S>(inner: S) -> Remember<IdempotencyKey<Retry<Pace<Timeout<BufferResponse<S>>>>>> {
+type WholeStack<S> = Remember<IdempotencyKey<Retry<Pace<Timeout<BufferResponse<S>>>>>>;
+
+fn whole_stack<S>(inner: S) -> WholeStack<S> {
     let layers = (
         RememberLayer::new(),
         IdempotencyKeyLayer::new(),
