@@ -196,10 +196,10 @@ fn a_timeout_in_an_error_type_of_ones_own_is_unknown() {
 }
 
 #[test]
-fn a_panic_after_the_client_left_has_the_verdict_that_was_set() {
+fn a_panic_after_the_client_left_is_unknown_unless_a_verdict_was_set() {
     let panics = |_| Reply::panic().after(ms(5));
-    let doubting = Rig::with(|layer| layer.panic_verdict(Verdict::Unknown), panics);
-    for (rig, state) in [(doubting, Some(RecordState::Abandoned)), (Rig::new(panics), None)] {
+    let releasing = Rig::with(|layer| layer.panic_verdict(Verdict::Release), panics);
+    for (rig, state) in [(Rig::new(panics), Some(RecordState::Abandoned)), (releasing, None)] {
         rig.start(keyed("a")).cancel();
         rig.executor.run();
         let record = rig.executor.block_on(rig.layer.lookup(record_key("a"))).unwrap();

@@ -117,7 +117,9 @@ where
                 State::Waiting { .. } => ready!(self.poll_wait(cx)),
                 State::Granted { .. } => ready!(self.poll_start(cx)),
                 State::Running(running) => {
-                    let judged = ready!(running.poll(held(&mut self.attempt), cx));
+                    let attempt = held(&mut self.attempt);
+                    let on_panic = attempt.engine.settings.panic_verdict;
+                    let judged = ready!(running.poll(attempt, on_panic, cx));
                     if let State::Running(running) = self.take_state() {
                         let settle = running.settle(self.take_attempt(), judged.ending);
                         self.state = State::Settling(settle, judged.output.map(Outcome::Ran));

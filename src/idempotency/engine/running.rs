@@ -23,6 +23,7 @@ impl<J> Running<J> {
     pub(super) fn poll<V>(
         &mut self,
         attempt: &mut Attempt<V>,
+        on_panic: Verdict,
         cx: &mut Context<'_>,
     ) -> Poll<Judged<V, Result<J::Output, Panic>>>
     where
@@ -38,10 +39,7 @@ impl<J> Running<J> {
                 Poll::Ready(Judged { ending, output: Ok(output) })
             }
             Err(panic) => {
-                let verdict = match self.job.has_returned() {
-                    true => Verdict::Unknown,
-                    false => attempt.engine.settings.panic_verdict,
-                };
+                let verdict = if self.job.has_returned() { Verdict::Unknown } else { on_panic };
                 Poll::Ready(Judged { ending: Ending::new(verdict, || None), output: Err(panic) })
             }
         }
@@ -77,7 +75,8 @@ impl<J> Running<J> {
         J: Job<V>,
     {
         let mut limit = orphan.1.engine.clock().sleep_until(orphan.0.lease.stop_at());
-        let ending = poll_fn(|cx| match orphan.0.poll(&mut orphan.1, cx) {
+        let on_panic = orphan.1.engine.settings.detached_panic_verdict;
+        let ending = poll_fn(|cx| match orphan.0.poll(&mut orphan.1, on_panic, cx) {
             Poll::Ready(judged) => Poll::Ready(judged.ending),
             Poll::Pending => limit.poll_elapsed(cx).map(|()| Ending::Unknown),
         })

@@ -21,6 +21,8 @@ pub(crate) struct Settings<V> {
     pub(crate) max_write_attempts: u32,
     pub(crate) rerun_abandoned: bool,
     pub(crate) panic_verdict: Verdict,
+    /// For work that a spawner is finishing.
+    pub(crate) detached_panic_verdict: Verdict,
     /// The bytes that a value owns beyond its `size_of`.
     pub(crate) heap_size: Arc<dyn Fn(&V) -> usize + Send + Sync>,
 }
@@ -40,6 +42,7 @@ impl<V: 'static> Settings<V> {
             max_write_attempts: 10,
             rerun_abandoned: false,
             panic_verdict: Verdict::Release,
+            detached_panic_verdict: Verdict::Release,
             heap_size: Arc::new(heap_size),
         }
     }
@@ -119,9 +122,10 @@ macro_rules! engine_setters {
         /// work could panic after it has taken effect. The panic still reaches the caller.
         ///
         /// Work that a spawner finishes has lost its caller's task-local values, and may panic for
-        /// that reason alone. Choose `Unknown` if the work reads any.
+        /// that reason alone. On an HTTP server, the default for such work is therefore `Unknown`.
         pub fn panic_verdict(mut self, verdict: $crate::idempotency::Verdict) -> Self {
             self.$settings.panic_verdict = verdict;
+            self.$settings.detached_panic_verdict = verdict;
             self
         }
     };

@@ -105,7 +105,12 @@ impl IdempotencyLayer {
         let store_type = store.type_id();
         let defaults = Settings::new(store, StoredResponse::heap_size);
         IdempotencyBuilder {
-            settings: Settings { spawner, max_wait: Duration::ZERO, ..defaults },
+            settings: Settings {
+                spawner,
+                max_wait: Duration::ZERO,
+                detached_panic_verdict: Verdict::Unknown,
+                ..defaults
+            },
             rules: Rules {
                 store_type,
                 scope,
