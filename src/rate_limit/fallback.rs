@@ -29,7 +29,8 @@ impl Fallback {
         Self(Mode::Local)
     }
 
-    /// Buckets in this process with `share` of each rate and burst. The burst stays at least 1.
+    /// Buckets in this process with `share` of each rate and burst. The burst is rounded down,
+    /// but stays at least 1.
     ///
     /// # Errors
     ///

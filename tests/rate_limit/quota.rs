@@ -62,6 +62,10 @@ fn text_parses_as_people_type_it() {
                 "100 a second",
                 "100rps",
                 "100 QPS",
+                "100 TPS",
+                "100 ops/s",
+                "100 messages each second",
+                "100 requests in a second",
                 "100/1s",
                 "\"100/s\"",
                 "'100/s'",
@@ -71,9 +75,21 @@ fn text_parses_as_people_type_it() {
             ],
         ),
         (Quota::per_minute(100), &["100 per minute", "100/m", "100/M", "100/min", "100 rpm"]),
-        (Quota::per_hour(1000), &["1,000/h", "1_000 an hour", "1 000 calls per hour", "1000/hr"]),
+        (
+            Quota::per_hour(1000),
+            &["1,000/h", "1_000 an hour", "1 000 calls per hour", "1000/hr", "1000 in an hour"],
+        ),
         (Quota::per_day(1), &["1/d", "1 per day", "1 every 24 hours"]),
-        (per(5, secs(900)), &["5/15m", "5 per 15 minutes", "5 times in 15 Min", "5 / 15 m"]),
+        (
+            per(5, secs(900)),
+            &[
+                "5/15m",
+                "5 per 15 minutes",
+                "5 times in 15 Min",
+                "5 / 15 m",
+                "5 attempts per 15 minutes",
+            ],
+        ),
         (per(1, secs(90)), &["1 per 90 s", "1/1m30s", "1/1.5m"]),
         (per(3, ms(250)), &["3/250ms"]),
         (per(5, secs(10)).with_burst(1), &["0.5/s", ".5/s", "0.500/s"]),
@@ -81,7 +97,14 @@ fn text_parses_as_people_type_it() {
         (per(1, secs(1000)), &["0.001/s"]),
         (
             Quota::per_second(10).with_burst(50),
-            &["10/s burst 50", "10/s, Burst=50", "10/s; burst: 50", "10 per second (burst 50)"],
+            &[
+                "10/s burst 50",
+                "10/s, Burst=50",
+                "10/s; burst: 50",
+                "10 per second (burst 50)",
+                "10/s with burst 50",
+                "10 a second, with a burst of 50",
+            ],
         ),
     ];
     for (quota, texts) in cases {

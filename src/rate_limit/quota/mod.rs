@@ -130,7 +130,10 @@ impl Quota {
     /// A part of this quota, for `share` in `(0, 1]`. The burst stays at least 1.
     pub(super) fn scaled(self, share: f64) -> Self {
         let period_nanos = (self.rate.period_nanos as f64 / share).round() as u64;
-        let burst = ((self.burst as f64 * share).round() as u64).max(1);
+        // Rounded down, so that the shares add up to no more than the whole. The nudge is for a
+        // product such as 100 × 0.29, which comes out just under 29.
+        let burst = (self.burst as f64 * share * (1.0 + 4.0 * f64::EPSILON)) as u64;
+        let burst = burst.clamp(1, self.burst);
         Self { rate: Rate { period_nanos, ..self.rate }, burst }
     }
 }

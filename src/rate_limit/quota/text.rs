@@ -10,11 +10,11 @@ use crate::util::duration_text;
 
 const MAX_TEXT_BYTES: usize = 256;
 const FORM: &str = r#"write a count and a period, such as "100/s", "100 per minute" or "5/15m""#;
-const NOUNS: [&str; 12] = [
+const NOUNS: &[&str] = &[
     "r", "req", "reqs", "request", "requests", "call", "calls", "token", "tokens", "byte", "bytes",
-    "times",
+    "times", "attempt", "attempts", "message", "messages", "op", "ops", "query", "queries",
 ];
-const SEPARATORS: [&str; 6] = ["/", "per", "every", "in", "an ", "a "];
+const SEPARATORS: &[&str] = &["/", "per", "every", "each", "in an ", "in a ", "in", "an ", "a "];
 
 /// Reads a count, `/` or `per`, a period, and optionally `burst` and a number.
 ///
@@ -35,7 +35,9 @@ impl FromStr for Quota {
 
 fn parse(text: &str) -> Result<Quota, String> {
     let Some((rate, burst)) = text.split_once("burst") else { return parse_rate(text) };
+    let rate = rate.strip_suffix("with ").or(rate.strip_suffix("with a ")).unwrap_or(rate);
     let quota = parse_rate(rate.trim_end_matches([' ', ',', ';', '(']))?;
+    let burst = burst.strip_prefix(" of ").unwrap_or(burst);
     match parse_number(burst.trim_matches([' ', '=', ':', ')'])) {
         Ok((burst @ 1.., 1)) => Ok(quota.with_burst(burst)),
         _ => Err("the burst must be a whole number, at least 1".into()),
@@ -62,7 +64,7 @@ fn parse_rate(text: &str) -> Result<Quota, String> {
 /// What follows the optional noun and the separator.
 fn period_text(text: &str) -> Option<&str> {
     match text {
-        "rps" | "qps" => Some("s"),
+        "rps" | "qps" | "tps" => Some("s"),
         "rpm" | "qpm" => Some("m"),
         _ => NOUNS.iter().chain(&[""]).find_map(|noun| {
             let rest = text.strip_prefix(noun)?.trim_start();
