@@ -31,7 +31,9 @@ fn admit() -> Comparison {
         ready(Ok::<_, Infallible>(Response::new(Body::empty())))
     });
 
-    let client = ClientIp::peer().peer_from(|request| Some(request.extensions.get::<Peer>()?.ip()));
+    let client = ClientIp::peer();
+    #[cfg(not(feature = "axum-0_8"))]
+    let client = client.peer_from(|request| Some(request.extensions.get::<Peer>()?.ip()));
     let mut ours = RateLimitLayer::new(client, quotas().0).layer(bare);
     let mut config = GovernorConfigBuilder::default();
     config.period(Duration::from_secs(60)).burst_size(quotas().1.burst_size().get());

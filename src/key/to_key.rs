@@ -78,7 +78,7 @@ impl<const N: usize> ToKey for [u8; N] {
 }
 
 impl ToKey for Ipv6Addr {
-    #[inline]
+    #[inline(always)]
     fn write_key(&self, out: &mut KeyWriter) {
         match self.to_ipv4_mapped() {
             Some(address) => address.write_key(out),
@@ -88,7 +88,7 @@ impl ToKey for Ipv6Addr {
 }
 
 impl ToKey for IpAddr {
-    #[inline]
+    #[inline(always)] // Else the writer is built in memory, which takes longer than the hashing.
     fn write_key(&self, out: &mut KeyWriter) {
         match self {
             Self::V4(address) => address.write_key(out),

@@ -24,7 +24,7 @@ impl<Request> Shared<Request> {
     #[inline]
     pub(super) fn admit(&self, request: &Request) -> Admission {
         let cost = self.cost.as_ref().map_or(1, |cost| cost(request));
-        let mut checks = Checks::new();
+        let mut checks = Checks::default();
         for (add_check, own_cost) in &self.rules {
             let cost = own_cost.as_ref().map_or(cost, |cost| cost(request));
             add_check(request, &self.limiter, cost, &mut checks);
@@ -135,7 +135,7 @@ impl<Request> RateLimitBuilder<Request> {
         let rule = self.settings.add_rule(name.into());
         self.rules.push(Arc::new(move |request, limiter, cost, checks| {
             if let Some((key, quota)) = key_and_quota(request) {
-                checks.push(limiter.check(rule, key, quota, cost));
+                limiter.add_check(checks, rule, key, quota, cost);
             }
         }));
         self

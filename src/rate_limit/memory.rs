@@ -76,7 +76,7 @@ impl LimitStore for MemoryStore {
                 let admitted = found().all(|(level, cost)| level.fits(cost));
                 Ok(found().map(|(level, cost)| level.outcome(cost, admitted)).collect())
             }
-            Err(NoRoom) => Err(StoreError::new(StoreErrorKind::Full, "`max_keys` was reached")),
+            Err(NoRoom) => Err(StoreError::new(StoreErrorKind::Full, NoRoom)),
         })
     }
 }

@@ -71,7 +71,9 @@ pub use future::ResponseFuture;
 pub use keyed::{KeyedLimiter, KeyedLimiterBuilder};
 pub use layer::{RateLimitBuilder, RateLimitLayer};
 #[cfg(feature = "http")]
-pub(crate) use limiter::{Admission, Checks, Deciding, Limiter, LimiterSettings, limiter_setters};
+pub(crate) use limiter::{
+    Admission, Checks, Deciding, Limiter, LimiterSettings, Outcomes, limiter_setters,
+};
 pub use memory::{MemoryStore, MemoryStoreBuilder};
 pub use pace::{Pace, PaceBuilder, PaceLayer};
 pub use quota::Quota;

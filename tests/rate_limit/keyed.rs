@@ -148,3 +148,27 @@ fn extreme_caps_neither_panic_nor_hang() {
     assert_eq!(kind_of(capped(0).try_acquire("a")), Kind::TooManyKeys);
     capped(usize::MAX).try_acquire("a").unwrap();
 }
+
+#[test]
+fn keys_keep_their_own_rates_while_those_of_others_come_and_go() {
+    let executor = MiniExecutor::new();
+    let limiter = KeyedLimiter::builder(Quota::per_day(1)).clock(executor.clock()).build();
+    let every = |seconds| Quota::new(1, secs(seconds)).unwrap();
+    for key in 1..=2000 {
+        limiter.try_acquire_with(key, every(key), 1).unwrap();
+    }
+    let change_rates = |rounds: std::ops::Range<u64>| {
+        for (round, key) in rounds.flat_map(|round| (0..200).map(move |key| (round, key))) {
+            let quota = every(10_000 + round * 200 + key).with_burst(1000);
+            limiter.try_acquire_with(("restless", key), quota, 1).unwrap();
+        }
+    };
+    change_rates(0..20);
+    let grown = allocation_counter::measure(|| change_rates(20..200)).bytes_current;
+    assert!(grown < 100_000, "36,000 old rates hold {grown} bytes");
+
+    executor.advance(ms(500));
+    for key in 1..=2000 {
+        assert_eq!(wait_of(limiter.try_acquire_with(key, every(key), 1)), secs(key) - ms(500));
+    }
+}

@@ -164,6 +164,9 @@ fn the_fallback_can_be_a_share_or_allow_or_refuse() {
         (share(1.0), 1, 20, Some((Kind::Exhausted, Some(ms(50))))),
         (share(0.25), 1, 5, Some((Kind::Exhausted, Some(ms(200))))),
         (share(0.25), 5, 1, Some((Kind::Exhausted, Some(secs(1))))),
+        // Eight replicas with 3 each would pass the burst of 20.
+        (share(0.125), 1, 2, Some((Kind::Exhausted, Some(ms(400))))),
+        (share(1.0 - 0.9), 1, 2, Some((Kind::Exhausted, Some(ms(500))))),
         (share(0.001), 1, 1, Some((Kind::Exhausted, Some(secs(50))))),
         (share(0.25), 6, 0, Some(unavailable)),
         (Fallback::refuse(), 1, 0, Some(unavailable)),
@@ -192,6 +195,15 @@ fn a_full_store_refuses_new_keys_and_still_serves_the_others() {
     let layer = by_plan(&executor).store(store.clock(executor.clock()).build()).build();
     ask(&executor, &layer, from("a")).unwrap();
     assert_eq!(kind_of(ask(&executor, &layer, from("b"))), Kind::TooManyKeys);
+    assert_eq!(wait_of(ask(&executor, &layer, from("a"))), secs(1));
+}
+
+#[test]
+fn a_store_that_is_out_of_memory_falls_back() {
+    let executor = MiniExecutor::new();
+    let store = Always(Err(StoreError::new(StoreErrorKind::Full, "OOM")));
+    let layer = by_plan(&executor).store(store).build();
+    ask(&executor, &layer, from("a")).unwrap();
     assert_eq!(wait_of(ask(&executor, &layer, from("a"))), secs(1));
 }
 

@@ -1,5 +1,6 @@
 //! The one state machine under the generic and the HTTP rate limit layers.
 
+mod checks;
 mod lines;
 mod refusals;
 mod remote;
@@ -10,23 +11,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+pub(crate) use checks::{Checks, Outcomes};
 use hashbrown::HashTable;
 use lines::{KeyQueue, Lines};
 use remote::{Remote, StoreCall};
 pub(crate) use settings::{LimiterSettings, limiter_setters};
-use smallvec::SmallVec;
 
 use super::level::Level;
 use super::queue::{Arrival, Wait, WaitLimits};
-use super::table::{Evictions, Table};
+use super::table::{Evictions, Id, Table};
 use super::{Check, Outcome, Quota};
 use crate::error::{ConfigError, RateLimitError};
 use crate::event::RateLimitEvent;
 use crate::key::{Key, ToKey};
 use crate::util::{Hooks, Sharded};
-
-/// The checks of one request: one for each rule that applies to it.
-pub(crate) type Checks = SmallVec<[Check; 4]>;
 
 type Verdict = Result<(), RateLimitError>;
 
@@ -43,6 +41,8 @@ pub(crate) struct Limiter {
     remote: Option<Remote>,
     lines: Lines,
     wait_limits: WaitLimits,
+    /// One rule, no store and no waiting: the usual limiter, which needs no list of checks.
+    has_lone_rule: bool,
 }
 
 impl Limiter {
@@ -57,6 +57,9 @@ impl Limiter {
             remote: settings.store.clone().map(|store| Remote::new(store, clock)),
             lines: Sharded::new(16, clock, HashTable::new),
             wait_limits: WaitLimits::new(settings.max_wait, settings.max_waiters),
+            has_lone_rule: settings.rules.len() == 1
+                && settings.store.is_none()
+                && settings.max_wait.is_zero(),
             settings,
         }))
     }
@@ -71,21 +74,55 @@ impl Limiter {
         &self.settings.rules[rule]
     }
 
-    #[inline]
-    pub(crate) fn check(&self, rule: usize, key: impl ToKey, quota: Quota, cost: u64) -> Check {
-        let id = self.table.id_of(&(rule.to_ne_bytes(), &key));
+    #[inline(always)]
+    pub(crate) fn add_check(
+        &self,
+        checks: &mut Checks,
+        rule: usize,
+        key: impl ToKey,
+        quota: Quota,
+        cost: u64,
+    ) {
+        let id = self.table.id_of(&key);
+        if self.has_lone_rule {
+            return self.decide_alone(checks, id, quota, cost);
+        }
         // Only a store needs the key's lasting form, which is slower to make.
-        let key = match self.remote {
-            Some(_) => Key::scoped(self.rule_name(rule), key),
-            None => Key::new(()),
-        };
-        let mut check = Check::new(key, quota, cost);
-        (check.rule, check.id) = (rule, id);
-        check
+        let key = self.remote.as_ref().map(|_| Key::scoped(self.rule_name(rule), key));
+        checks.add(key, rule, id.under_rule(rule), quota, cost);
     }
 
+    #[inline(always)]
+    fn decide_alone(&self, checks: &mut Checks, id: Id, quota: Quota, cost: u64) {
+        let mut evictions = Evictions::default();
+        let found = self.table.take(id, quota, cost, self.hooks().clock.now(), &mut evictions);
+        evictions.report(self.hooks());
+        let level = match found {
+            Ok(level) => level,
+            Err(no_room) => return checks.refusal = Some(no_room.into()),
+        };
+        if !level.fits(cost) {
+            checks.refusal = Some(level.refusal(cost).in_rule(self.settings.rules[0].clone()));
+        }
+        if self.settings.outcomes.include(level, cost) {
+            checks.add(None, 0, id, quota, cost).outcome =
+                Some(level.outcome(cost, level.fits(cost)));
+        }
+    }
+
+    #[inline]
     pub(crate) fn admit(self: &Arc<Self>, checks: &mut Checks) -> Admission {
-        let step = match (&self.remote, &mut checks[..]) {
+        if !self.has_lone_rule {
+            return self.admit_listed(checks);
+        }
+        match checks.refusal.is_none() {
+            true => Admission::Decided(Ok(())),
+            false => Admission::Decided(self.enforce(checks.refusal.take().map_or(Ok(()), Err))),
+        }
+    }
+
+    fn admit_listed(self: &Arc<Self>, checks: &mut Checks) -> Admission {
+        let step = match (&self.remote, &mut checks.list[..]) {
             (_, []) => Err(Ok(())),
             (Some(remote), checks) => match self.ask(remote, checks) {
                 Ok(mut call) if call.answer.is_ready() => {
@@ -125,7 +162,6 @@ impl Limiter {
         self.remote.iter().for_each(|remote| remote.refusals.sweep(now));
     }
 
-    #[inline]
     fn decide_in_memory(&self, checks: &mut [Check]) -> Verdict {
         let (table, now) = (&self.table, self.hooks().clock.now());
         let mut evictions = Evictions::default();
@@ -139,7 +175,6 @@ impl Limiter {
         self.judge(checks, &found?)
     }
 
-    #[inline(always)] // With one check, the loops fall away.
     fn judge(&self, checks: &mut [Check], levels: &[Level]) -> Verdict {
         let mut worst = None;
         for (check, level) in checks.iter().zip(levels) {
@@ -147,8 +182,8 @@ impl Limiter {
                 self.keep_worst(&mut worst, refusal, check);
             }
         }
-        if self.settings.wants_outcomes {
-            for (check, level) in checks.iter_mut().zip(levels) {
+        for (check, level) in checks.iter_mut().zip(levels) {
+            if self.settings.outcomes.include(*level, check.cost()) {
                 check.outcome = Some(level.outcome(check.cost(), worst.is_none()));
             }
         }
@@ -173,7 +208,7 @@ impl Limiter {
     }
 
     fn after_line(&self, verdict: Verdict, check: &mut Check) -> Verdict {
-        if self.settings.wants_outcomes {
+        if self.settings.outcomes != Outcomes::None {
             let left = self
                 .table
                 .level(check.id, check.quota(), self.hooks().clock.now())
@@ -228,11 +263,13 @@ impl Deciding {
                 if answer.is_ok() {
                     limiter.hooks().emit(|| RateLimitEvent::Waited { duration: wait.waited() });
                 }
-                limiter.after_line(answer.map(drop), &mut checks[0])
+                limiter.after_line(answer.map(drop), &mut checks.list[0])
             }
-            Step::Store(call) => {
-                limiter.conclude(ready!(call.answer.poll_answer(cx)), call.is_probe, checks)
-            }
+            Step::Store(call) => limiter.conclude(
+                ready!(call.answer.poll_answer(cx)),
+                call.is_probe,
+                &mut checks.list,
+            ),
         };
         Poll::Ready(limiter.enforce(verdict))
     }

@@ -1,10 +1,13 @@
 //! Deciding through a store, and without it while it fails.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::refusals::Refusals;
-use super::{Checks, Limiter, Verdict};
+use super::{Limiter, Verdict};
 use crate::error::{RateLimitError, RateLimitErrorKind, StoreError, StoreErrorKind};
 use crate::event::RateLimitEvent;
 use crate::rate_limit::fallback::Mode;
@@ -82,9 +85,10 @@ impl Limiter {
             Ok(decision) => decision,
             Err(error) => {
                 self.hooks().emit(|| RateLimitEvent::StoreFailed { error: &error });
-                return match error.kind() {
-                    StoreErrorKind::Full => Err(NoRoom.into()),
-                    _ => self.fall_back(checks),
+                // A memory store was told to refuse at `max_keys`. Any other full store has failed.
+                return match error.source().is_some_and(<dyn Error>::is::<NoRoom>) {
+                    true => Err(NoRoom.into()),
+                    false => self.fall_back(checks),
                 };
             }
         };
@@ -131,7 +135,7 @@ impl Limiter {
             Mode::Local => return self.decide_in_memory(checks),
             Mode::LocalShare(share) => share,
         };
-        let mut shares: Checks = checks.iter().map(|check| check.scaled(share)).collect();
+        let mut shares: SmallVec<[_; 4]> = checks.iter().map(|check| check.scaled(share)).collect();
         // Such a cost fits the real quota, so its caller should come back.
         if shares.iter().any(|check| check.cost() > check.quota().burst()) {
             return Err(unavailable());

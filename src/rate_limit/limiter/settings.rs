@@ -3,6 +3,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Outcomes;
 use crate::error::ConfigError;
 use crate::rate_limit::queue::DEFAULT_MAX_WAITERS;
 use crate::rate_limit::table::TableLimits;
@@ -20,8 +21,7 @@ pub(crate) struct LimiterSettings {
     pub(crate) max_waiters: usize,
     /// Refusals are reported and not enforced.
     pub(crate) report_only: bool,
-    /// Each check is given its outcome, which in memory costs a few divisions.
-    pub(crate) wants_outcomes: bool,
+    pub(crate) outcomes: Outcomes,
     pub(super) rules: Vec<Cow<'static, str>>,
 }
 
@@ -36,7 +36,7 @@ impl LimiterSettings {
             max_wait: Duration::ZERO,
             max_waiters: DEFAULT_MAX_WAITERS,
             report_only: false,
-            wants_outcomes: false,
+            outcomes: Outcomes::None,
             rules: Vec::new(),
         }
     }

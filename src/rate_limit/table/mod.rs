@@ -3,8 +3,11 @@
 //! No call does work in proportion to the whole table: a shard is small enough to rebuild in well
 //! under a millisecond, and keys that are full again are removed a few slots at a time.
 
+mod rates;
 mod shard;
 
+use std::error::Error;
+use std::fmt;
 use std::time::Duration;
 
 use ahash::RandomState;
@@ -62,7 +65,7 @@ impl Default for TableLimits {
 macro_rules! table_setters {
     ($($field:ident).+) => {
         /// The most keys held in memory. Below it every limit is exact. The default is 1,000,000,
-        /// which takes about 64 MB when it is reached.
+        /// which takes about 43 MB when it is reached.
         pub fn max_keys(mut self, max_keys: usize) -> Self {
             self.$($field).+.max_keys = max_keys;
             self
@@ -79,7 +82,16 @@ macro_rules! table_setters {
 pub(crate) use table_setters;
 
 /// There is no place for a new key.
+#[derive(Debug)]
 pub(super) struct NoRoom;
+
+impl fmt::Display for NoRoom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("`max_keys` was reached")
+    }
+}
+
+impl Error for NoRoom {}
 
 impl From<NoRoom> for RateLimitError {
     fn from(NoRoom: NoRoom) -> Self {
@@ -124,7 +136,7 @@ impl Table {
 
     #[inline]
     pub(super) fn id_of(&self, key: &impl ToKey) -> Id {
-        Id(KeyWriter::hashes_of(key, &self.seeds))
+        Id::new(KeyWriter::hashes_of(key, &self.seeds))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -136,7 +148,7 @@ impl Table {
     }
 
     /// Takes `cost` if it fits, and returns the level before that.
-    #[inline]
+    #[inline(always)] // Its result then stays in registers.
     pub(super) fn take(
         &self,
         id: Id,
@@ -146,11 +158,23 @@ impl Table {
         evictions: &mut Evictions,
     ) -> Result<Level, NoRoom> {
         self.tidy_if_due(now);
-        let held = self.lock(id, now).take(id, quota, cost);
+        let held = self.lock(id, now).take_unchanged(id, quota, cost);
         match held {
             Some(level) => Ok(level),
-            None => Ok(self.take_each(&[id], |_| (quota, cost), now, evictions)?[0]),
+            None => self.take_new_or_changed(id, quota, cost, now, evictions),
         }
+    }
+
+    #[inline(never)]
+    fn take_new_or_changed(
+        &self,
+        id: Id,
+        quota: Quota,
+        cost: u64,
+        now: Instant,
+        evictions: &mut Evictions,
+    ) -> Result<Level, NoRoom> {
+        Ok(self.take_each(&[id], |_| (quota, cost), now, evictions)?[0])
     }
 
     /// Takes every check's cost or none, and returns the levels before that.
@@ -178,7 +202,6 @@ impl Table {
         }
     }
 
-    #[inline(never)]
     fn take_each(
         &self,
         ids: &[Id],

@@ -1,10 +1,11 @@
+use std::hint::black_box;
 use std::time::Duration;
 
 use hashbrown::HashTable;
 
+use super::rates::{RateNumber, Rates};
 use crate::rate_limit::Quota;
 use crate::rate_limit::level::{Grant, Level};
-use crate::rate_limit::quota::Rate;
 use crate::rate_limit::room::Room;
 use crate::time::Instant;
 
@@ -13,37 +14,51 @@ const KEPT_WHILE_FULL: Duration = Duration::from_secs(1);
 /// A table this small is not worth shrinking.
 const SMALL: usize = 32;
 
-/// A key as a table knows it: 128 bits of a hash whose seeds are secret.
+/// A key as a table knows it: 96 bits of a hash whose seeds are secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::rate_limit) struct Id(pub(super) [u64; 2]);
+#[repr(Rust, packed(4))]
+pub(in crate::rate_limit) struct Id(u64, u32);
 
 impl Id {
     #[inline]
-    pub(in crate::rate_limit) fn hash(self) -> u64 {
-        self.0[0]
+    pub(super) fn new([first, second]: [u64; 2]) -> Self {
+        Self(first, second as u32)
     }
-}
 
-struct Entry {
-    id: Id,
-    full_at: u128,
-    rate: Rate,
-}
-
-impl Entry {
-    fn used(&self, now: Instant) -> u128 {
-        self.full_at.saturating_sub(self.rate.units_at(now))
+    /// The same key under another rule of a layer, where it has another bucket.
+    #[inline]
+    pub(in crate::rate_limit) fn under_rule(self, rule: usize) -> Self {
+        Self(self.0 ^ (rule as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15), self.1)
     }
 
     #[inline]
-    fn level(&self, quota: Quota, now: Instant) -> Level {
-        Level::carried_over(now, self.full_at, self.rate, quota)
+    pub(in crate::rate_limit) fn hash(self) -> u64 {
+        self.0
+    }
+}
+
+/// Half a cache line, and never across two: fetching it is most of the cost of a call.
+#[repr(align(32))]
+struct Entry {
+    id: Id,
+    rate: RateNumber,
+    full_at: u128,
+}
+
+impl Entry {
+    fn used(&self, rates: &Rates, now: Instant) -> u128 {
+        self.full_at.saturating_sub(rates[self.rate].units_at(now))
+    }
+
+    fn level(&self, rates: &Rates, quota: Quota, now: Instant) -> Level {
+        Level::carried_over(now, self.full_at, rates[self.rate], quota)
     }
 }
 
 /// The buckets under one lock.
 pub(super) struct Shard {
     entries: HashTable<Entry>,
+    rates: Rates,
     /// The latest instant seen. A caller's own may be older than a change that it finds here.
     now: Instant,
     /// The slot at which the next sweep or sample starts.
@@ -52,7 +67,8 @@ pub(super) struct Shard {
 
 impl Shard {
     pub(super) fn new() -> Self {
-        Self { entries: HashTable::new(), now: Instant::from_nanos(0), cursor: 0 }
+        let now = Instant::from_nanos(0);
+        Self { entries: HashTable::new(), rates: Rates::default(), now, cursor: 0 }
     }
 
     #[inline]
@@ -61,17 +77,41 @@ impl Shard {
     }
 
     pub(super) fn level(&self, id: Id, quota: Quota) -> Option<Level> {
-        Some(self.entries.find(id.hash(), |entry| entry.id == id)?.level(quota, self.now))
+        let entry = self.entries.find(id.hash(), |entry| entry.id == id)?;
+        Some(entry.level(&self.rates, quota, self.now))
+    }
+
+    /// [`take`](Self::take) for the usual call: the key is held, and `quota` changes nothing in it.
+    #[inline(always)]
+    pub(super) fn take_unchanged(&mut self, id: Id, quota: Quota, cost: u64) -> Option<Level> {
+        // An entry is at or near the slot that its hash names. Reading that slot now fetches the
+        // entry from memory along with the table's control bytes, not after them.
+        let home = id.hash() as usize & (self.entries.num_buckets() - 1);
+        black_box(self.entries.get_bucket(home).map_or(0, |entry| entry.id.hash()));
+
+        let entry = self.entries.find_mut(id.hash(), |entry| entry.id == id)?;
+        if self.rates[entry.rate] != quota.rate {
+            return None;
+        }
+        let level = Level::at(self.now, entry.full_at, quota);
+        if level.fits(cost) {
+            entry.full_at = level.less(cost).full_at(self.now);
+        } else if !level.fits(0) {
+            return None; // The burst has shrunk below the tokens in use.
+        }
+        Some(level)
     }
 
     /// If the key is held: moves it to `quota`, takes `cost` if it fits, and returns the level
     /// before that.
-    #[inline]
     pub(super) fn take(&mut self, id: Id, quota: Quota, cost: u64) -> Option<Level> {
         let entry = self.entries.find_mut(id.hash(), |entry| entry.id == id)?;
-        let level = entry.level(quota, self.now);
+        let level = entry.level(&self.rates, quota, self.now);
         entry.full_at = if level.fits(cost) { level.less(cost) } else { level }.full_at(self.now);
-        entry.rate = quota.rate;
+        if self.rates[entry.rate] != quota.rate {
+            entry.rate = self.rates.number_of(quota.rate);
+            self.drop_unused_rates();
+        }
         Some(level)
     }
 
@@ -83,13 +123,14 @@ impl Shard {
             self.rebuild();
         }
         let full_at = Level::full(quota).less(cost).full_at(self.now);
-        let entry = Entry { id, full_at, rate: quota.rate };
+        let entry = Entry { id, full_at, rate: self.rates.number_of(quota.rate) };
         self.entries.insert_unique(id.hash(), entry, |entry| entry.id.hash());
+        self.drop_unused_rates();
     }
 
     pub(super) fn give_back(&mut self, id: Id, grant: Grant) {
         if let Some(entry) = self.entries.find_mut(id.hash(), |entry| entry.id == id)
-            && entry.rate == grant.rate
+            && self.rates[entry.rate] == grant.rate
         {
             entry.full_at = entry.full_at.saturating_sub(grant.refund(self.now));
         }
@@ -100,7 +141,7 @@ impl Shard {
         let Ok(entry) = self.entries.find_entry(id.hash(), |entry| entry.id == id) else {
             return false;
         };
-        let in_use = entry.get().used(self.now) > 0;
+        let in_use = entry.get().used(&self.rates, self.now) > 0;
         if by_force || !in_use {
             entry.remove();
             room.free(1);
@@ -114,7 +155,8 @@ impl Shard {
         (0..slots).filter_map(move |_| {
             self.cursor = (self.cursor + 1) & (slots - 1);
             let entry = self.entries.get_bucket(self.cursor)?;
-            Some((entry.id, entry.used(self.now) as f64 / entry.rate.period_nanos as f64))
+            let token = self.rates[entry.rate].period_nanos;
+            Some((entry.id, entry.used(&self.rates, self.now) as f64 / token as f64))
         })
     }
 
@@ -125,7 +167,7 @@ impl Shard {
         let (end, before) = (slots.min(self.cursor + *budget), self.entries.len());
         for slot in self.cursor..end {
             if let Ok(entry) = self.entries.get_bucket_entry(slot)
-                && entry.get().used(idle_since) == 0
+                && entry.get().used(&self.rates, idle_since) == 0
             {
                 entry.remove();
             }
@@ -150,13 +192,23 @@ impl Shard {
 
     fn remove_full(&mut self, at: Instant, room: &Room) {
         let before = self.entries.len();
-        self.entries.retain(|entry| entry.used(at) > 0);
+        self.entries.retain(|entry| entry.used(&self.rates, at) > 0);
         room.free(before - self.entries.len());
     }
 
     fn shrink(&mut self) {
         if self.entries.num_buckets() > SMALL.max(self.entries.len() * 8) {
             self.rebuild();
+        }
+        self.drop_unused_rates();
+    }
+
+    fn drop_unused_rates(&mut self) {
+        if self.rates.has_outgrown(self.entries.len()) {
+            let old = std::mem::take(&mut self.rates);
+            self.entries
+                .iter_mut()
+                .for_each(|entry| entry.rate = self.rates.number_of(old[entry.rate]));
         }
     }
 

@@ -11,7 +11,7 @@ use crate::error::ConfigError;
 use crate::event::RateLimitEvent;
 use crate::http::server::{Refusal, Refuser, refusal_setter};
 use crate::key::ToKey;
-use crate::rate_limit::{Checks, Limiter, LimiterSettings, Quota, limiter_setters};
+use crate::rate_limit::{Checks, Limiter, LimiterSettings, Outcomes, Quota, limiter_setters};
 
 type OfRequest<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
 type Ask = Arc<dyn Fn(&Parts, Asking<'_>) -> Result<(), Refusal> + Send + Sync>;
@@ -252,7 +252,11 @@ impl RateLimitBuilder {
             policy.rules[settings.find_rule("rule_cost", &name)?].1 = Some(cost);
         }
         settings.report_only = policy.report_only;
-        settings.wants_outcomes = !policy.report_only;
+        settings.outcomes = match policy.fields {
+            _ if policy.report_only => Outcomes::None,
+            Some(_) => Outcomes::All,
+            None => Outcomes::Tight,
+        };
         Ok(RateLimitLayer { shared: Arc::new(Shared { limiter: Limiter::new(settings)?, policy }) })
     }
 }

@@ -87,6 +87,6 @@ pub struct Asking<'a> {
 impl Asking<'_> {
     #[inline]
     pub(super) fn ask(self, key: impl ToKey, quota: Quota) {
-        self.checks.push(self.limiter.check(self.rule, key, quota, self.cost));
+        self.limiter.add_check(self.checks, self.rule, key, quota, self.cost);
     }
 }

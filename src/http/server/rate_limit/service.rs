@@ -44,7 +44,7 @@ where
     fn call(&mut self, request: Request<R>) -> Self::Future {
         let Self { inner, shared } = self;
         let (head, body) = request.into_parts();
-        let mut checks = Checks::new();
+        let mut checks = Checks::default();
         let future = match shared.add_checks(&head, &mut checks) {
             Ok(()) => match shared.limiter.admit(&mut checks) {
                 Admission::Decided(Ok(())) => {
