@@ -139,7 +139,10 @@ async fn connect(
             store.create_schema().await?;
             Ok((limits, Arc::new(store)))
         }
-        _ => Err("use redis://… with `--features redis-1`, or postgres://… with `--features sqlx-0_9`".into()),
+        _ => Err(
+            "use redis://… with `--features redis-1`, or postgres://… with `--features sqlx-0_9`"
+                .into(),
+        ),
     }
 }
 

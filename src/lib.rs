@@ -1,8 +1,72 @@
 //! Rate limiting, retry, single flight and idempotency for any tower `Service`, on any executor.
+//!
+//! | Module | For |
+//! |---|---|
+//! | [`rate_limit`] | refusing or pacing calls by a quota |
+//! | [`retry`], [`timeout`] | trying again with backoff, and bounding each attempt |
+//! | [`single_flight`] | one execution for concurrent calls with the same key |
+//! | [`idempotency`] | work that runs once for each key, with its result kept |
+//! | `http::server` | the same for axum, hyper and tonic servers, where a refusal is a response |
+//! | `http::client` | safe retries, keys and pacing for hyper, reqwest and tonic clients |
+//! | `redis`, `postgres` | state that replicas share |
+//! | [`event`] | logs and metrics |
+//! | [`testing`] | running your stack on virtual time, with faults |
+//!
+//! ```
+//! use std::{io, time::Duration};
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_steady::idempotency::{IdempotencyLayer, MemoryStore};
+//! use tower_steady::rate_limit::{PaceLayer, Quota};
+//! use tower_steady::retry::{RetryLayer, RetryPolicy};
+//! use tower_steady::{testing::block_on, timeout::TimeoutLayer};
+//!
+//! #[derive(Clone)]
+//! struct Order {
+//!     id: u64,
+//! }
+//!
+//! async fn provider(order: Order) -> io::Result<String> {
+//!     Ok(format!("receipt {}", order.id))
+//! }
+//!
+//! let charges = ServiceBuilder::new()
+//!     .layer(IdempotencyLayer::new(MemoryStore::new(), |order: &Order| Some(order.id)))
+//!     // Retry only a provider that deduplicates, here by the order's id.
+//!     .layer(RetryLayer::builder(RetryPolicy::new()).retry_on::<io::Error>().build())
+//!     .layer(PaceLayer::new(Quota::per_second(100)))
+//!     .layer(TimeoutLayer::new(Duration::from_secs(15)))
+//!     .service_fn(provider);
+//!
+//! assert_eq!(block_on(charges.oneshot(Order { id: 7 }))?, "receipt 7");
+//! # Ok::<(), tower::BoxError>(())
+//! ```
+//!
+//! # Conventions
+//!
+//! - `XLayer::new` serves the common case and `XLayer::builder` the rest.
+//! - State is made with the layer, so its clones and all the services made from it share that state.
+//! - A call that waits gives up the inner service's readiness, so it holds no permit.
+//! - Time comes from a [`Clock`](time::Clock), whose default needs no runtime. Nothing starts a task
+//!   unless you give it a [`Spawner`](spawn::Spawner).
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `http` (default) | the `http` module |
+//! | `tokio` | `Spawner::tokio` and `Clock::tokio` |
+//! | `axum-0_8` | the peer's address, and the full path under nested routers |
+//! | `hyper-util-0_1`, `reqwest-0_13`, `tonic-0_14` | each one's errors and bodies; tonic's peer address |
+//! | `redis-1`, `sqlx-0_9` | the `redis` and `postgres` modules |
+//! | `serde` | quotas and retry policies from configuration; `idempotency::Json` |
+//! | `tracing`, `metrics` | `event::to_tracing` and `event::to_metrics` |
+//!
+//! The manual is the `docs` folder of the package.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]
 #![warn(unreachable_pub, clippy::disallowed_methods)]
 
-// Base: uses nothing below.
+// Base: uses no engine or edge.
 pub mod error;
 pub mod event;
 pub mod key;
@@ -28,3 +92,6 @@ pub mod redis;
 #[cfg(any(feature = "redis-1", feature = "sqlx-0_9"))]
 mod stored_record;
 pub mod testing;
+
+#[cfg(doctest)]
+mod manual;

@@ -1,0 +1,29 @@
+//! Compiles the Rust code in the README and in `docs/` as doctests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal $(needs $($feature:literal)+)?,)+) => {$(
+        #[cfg(all($($(feature = $feature),+)?))]
+        #[doc = include_str!($path)]
+        mod $name {}
+    )+};
+}
+
+pages! {
+    readme: "../README.md" needs "http" "tokio",
+    coming_from: "../docs/coming-from.md",
+    defaults: "../docs/defaults.md",
+    design: "../docs/design.md",
+    events: "../docs/events.md" needs "http" "metrics" "tokio" "tracing",
+    guarantees: "../docs/guarantees.md",
+    http_clients: "../docs/http-clients.md" needs "reqwest-0_13" "tonic-0_14",
+    http_limits: "../docs/http-limits.md" needs "http",
+    idempotency: "../docs/idempotency.md" needs "http" "tokio",
+    layers: "../docs/layers.md",
+    limits: "../docs/limits.md",
+    performance: "../docs/performance.md",
+    retries: "../docs/retries.md",
+    single_flight: "../docs/single-flight.md" needs "http",
+    stored_formats: "../docs/stored-formats.md",
+    stores: "../docs/stores.md" needs "http" "redis-1" "sqlx-0_9" "tokio",
+    testing: "../docs/testing.md",
+}
