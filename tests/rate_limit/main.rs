@@ -6,6 +6,8 @@ mod keyed;
 mod layer;
 mod model;
 mod pace;
+#[cfg(feature = "http")]
+mod pauses;
 mod quota;
 mod rules;
 mod store;
