@@ -51,7 +51,7 @@ impl Key {
         let mut out = KeyWriter::new();
         out.part(&scope);
         out.part(&key);
-        Self(out.into_bytes())
+        Self(out.to_bytes())
     }
 
     /// The name of this key in a shared store: the SHA-256 of `namespace`, the scope and the key.
@@ -61,7 +61,7 @@ impl Key {
     pub fn digest(&self, namespace: &str) -> [u8; 32] {
         let mut out = KeyWriter::new();
         out.part(&namespace);
-        Sha256::new().chain_update(out.into_bytes()).chain_update(&self.0).finalize().into()
+        Sha256::new().chain_update(out.to_bytes()).chain_update(&self.0).finalize().into()
     }
 
     /// The encoded scope and key: 128 bytes at most.

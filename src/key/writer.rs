@@ -15,8 +15,10 @@ use crate::util::opaque_debug;
 const MAX_PLAIN_PART: usize = 63;
 const DIGESTED: u8 = 0xFF;
 
-/// Room for a short scope and an IPv6 address or a UUID without an allocation.
-pub(super) type Bytes = SmallVec<[u8; 64]>;
+/// Room for a digested scope and the text of a UUID without an allocation.
+const INLINE: usize = 72;
+
+pub(super) type Bytes = SmallVec<[u8; INLINE]>;
 
 /// The whole length of a part that starts with `header`.
 pub(super) fn part_len(header: u8) -> usize {
@@ -25,7 +27,9 @@ pub(super) fn part_len(header: u8) -> usize {
 
 /// Collects the fields of a key. See [`ToKey`].
 pub struct KeyWriter {
-    bytes: Bytes,
+    /// Room for a scope and a key, of which `len` bytes are written.
+    bytes: [u8; 2 * (1 + MAX_PLAIN_PART)],
+    len: usize,
     /// Where the fields of the current part begin in `bytes`.
     part_start: usize,
     /// Set once the current part is too long to hold.
@@ -37,7 +41,7 @@ pub struct KeyWriter {
 impl KeyWriter {
     #[inline]
     pub(super) fn new() -> Self {
-        Self { bytes: Bytes::new(), part_start: 0, digest: None, hashers: None }
+        Self { bytes: [0; _], len: 0, part_start: 0, digest: None, hashers: None }
     }
 
     /// Adds one field. Its length is recorded, so neighbouring fields never run together.
@@ -53,20 +57,24 @@ impl KeyWriter {
 
     #[inline]
     fn encode_field(&mut self, bytes: &[u8]) {
-        if self.digest.is_none()
-            && self.bytes.len() - self.part_start + bytes.len() < MAX_PLAIN_PART
-        {
-            self.bytes.push(bytes.len() as u8);
-            self.bytes.extend_from_slice(bytes);
+        if self.digest.is_none() && self.len - self.part_start + bytes.len() < MAX_PLAIN_PART {
+            self.append(&[bytes.len() as u8]);
+            self.append(bytes);
         } else {
             self.digest_field(bytes);
         }
     }
 
+    #[inline]
+    fn append(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
     fn digest_field(&mut self, bytes: &[u8]) {
         let digest = self.digest.get_or_insert_with(|| {
-            let so_far = Sha256::new_with_prefix(&self.bytes[self.part_start..]);
-            self.bytes.truncate(self.part_start);
+            let so_far = Sha256::new_with_prefix(&self.bytes[self.part_start..self.len]);
+            self.len = self.part_start;
             so_far
         });
         let mut length = bytes.len();
@@ -80,26 +88,29 @@ impl KeyWriter {
 
     #[inline]
     pub(super) fn part(&mut self, value: &impl ToKey) {
-        let header = self.bytes.len();
-        self.bytes.push(DIGESTED);
+        let header = self.len;
+        self.append(&[DIGESTED]);
         self.part_start = header + 1;
         value.write_key(self);
         if self.digest.is_some() {
             self.finish_digest();
         } else {
-            self.bytes[header] = (self.bytes.len() - self.part_start) as u8;
+            self.bytes[header] = (self.len - self.part_start) as u8;
         }
     }
 
     fn finish_digest(&mut self) {
         if let Some(digest) = self.digest.take() {
-            self.bytes.extend_from_slice(&digest.finalize());
+            self.append(&digest.finalize());
         }
     }
 
     #[inline]
-    pub(super) fn into_bytes(self) -> Bytes {
-        self.bytes
+    pub(super) fn to_bytes(&self) -> Bytes {
+        match self.bytes.first_chunk() {
+            Some(&start) if self.len <= INLINE => Bytes::from_buf_and_len(start, self.len),
+            _ => Bytes::from_slice(&self.bytes[..self.len]),
+        }
     }
 
     /// Two independent hashes of the fields of `value`. They are no part of the stored format.

@@ -32,8 +32,9 @@ impl Rate {
 /// How much of a bucket is in use at one instant.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Level {
-    quota: Quota,
-    used: u128,
+    pub(super) quota: Quota,
+    /// In units.
+    pub(super) used: u128,
 }
 
 impl Level {

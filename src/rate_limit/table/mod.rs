@@ -148,7 +148,7 @@ impl Table {
     }
 
     /// Takes `cost` if it fits, and returns the level before that.
-    #[inline(always)] // Its result then stays in registers.
+    #[inline(always)]
     pub(super) fn take(
         &self,
         id: Id,
@@ -159,10 +159,12 @@ impl Table {
     ) -> Result<Level, NoRoom> {
         self.tidy_if_due(now);
         let held = self.lock(id, now).take_unchanged(id, quota, cost);
-        match held {
-            Some(level) => Ok(level),
-            None => self.take_new_or_changed(id, quota, cost, now, evictions),
-        }
+        let used = match held {
+            Some(level) => level.used,
+            None => self.take_new_or_changed(id, quota, cost, now, evictions)?.used,
+        };
+        // Made anew, because a whole `Level` from either arm would be copied through memory.
+        Ok(Level { quota, used })
     }
 
     #[inline(never)]

@@ -114,19 +114,30 @@ impl ClientIp {
 
     /// The client's whole address, or `None` if the peer's is unknown. An IPv4-mapped address is
     /// given in its IPv4 form.
-    #[inline]
     #[must_use]
     pub fn address(&self, request: &Parts) -> Option<IpAddr> {
-        let peer = self.peer_of.as_ref().and_then(|find| find(request));
-        let peer = peer.or_else(|| Some(socket_peer(request)?.ip()))?.to_canonical();
-        Some(if self.proxies.contains(peer) { self.forwarded_by(peer, request) } else { peer })
+        Some(self.client_behind(self.peer_of(request)?, request))
     }
 
-    fn forwarded_by(&self, proxy: IpAddr, request: &Parts) -> IpAddr {
-        let mut nearest = proxy;
+    #[inline(always)]
+    pub(super) fn peer_of(&self, request: &Parts) -> Option<IpAddr> {
+        let peer = self.peer_of.as_ref().and_then(|find| find(request));
+        peer.or_else(|| Some(socket_peer(request)?.ip()))
+    }
+
+    #[inline]
+    pub(super) fn trusts(&self, peer: IpAddr) -> bool {
+        self.proxies.contains(peer)
+    }
+
+    fn client_behind(&self, peer: IpAddr, request: &Parts) -> IpAddr {
+        let mut nearest = peer.to_canonical();
+        if !self.trusts(nearest) {
+            return nearest;
+        }
         for hop in self.header.hops_from_the_right(&request.headers).map_while(|hop| hop) {
             nearest = hop;
-            if !self.proxies.contains(hop) {
+            if !self.trusts(hop) {
                 break;
             }
         }
@@ -134,9 +145,8 @@ impl ClientIp {
     }
 
     /// The address that names the client's bucket.
-    #[inline]
-    pub(super) fn group(&self, request: &Parts) -> Result<IpAddr, Refusal> {
-        match self.address(request).ok_or_else(peer_unknown)? {
+    pub(super) fn group(&self, peer: Option<IpAddr>, request: &Parts) -> Result<IpAddr, Refusal> {
+        match self.client_behind(peer.ok_or_else(peer_unknown)?, request) {
             IpAddr::V6(address) if NAT64.contains(&address) => {
                 Ok(Ipv4Addr::from_bits(address.to_bits() as u32).into())
             }
@@ -161,25 +171,25 @@ impl fmt::Debug for ClientIp {
 /// The server's own word comes first: a bare `SocketAddr` may be any address that the application
 /// keeps, and would then put every client in one bucket.
 #[inline]
-fn socket_peer(request: &Parts) -> Option<SocketAddr> {
+fn socket_peer(request: &Parts) -> Option<&SocketAddr> {
     let extensions = &request.extensions;
     #[cfg(feature = "axum-0_8")]
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
         if let Some(ConnectInfo(peer)) = extensions.get() {
-            return Some(*peer);
+            return Some(peer);
         }
         if let Some(MockConnectInfo(peer)) = extensions.get() {
-            return Some(*peer);
+            return Some(peer);
         }
     }
     #[cfg(feature = "tonic-0_14")]
     if let Some(tonic::transport::server::TcpConnectInfo { remote_addr: Some(peer), .. }) =
         extensions.get()
     {
-        return Some(*peer);
+        return Some(peer);
     }
-    extensions.get().copied()
+    extensions.get()
 }
 
 #[cold]

@@ -24,7 +24,7 @@ pub(super) struct Admitted {
 impl Admitted {
     #[inline]
     pub(super) fn new(shared: &Shared, checks: &[Check]) -> Self {
-        if shared.policy.report_only {
+        if checks.is_empty() || shared.policy.report_only {
             return Self::default();
         }
         let repeat_in = checks.iter().filter_map(wait_to_repeat).max().unwrap_or_default();
@@ -32,10 +32,11 @@ impl Admitted {
     }
 
     #[inline]
+    pub(super) fn adds_nothing(&self) -> bool {
+        self.repeat_in.is_zero() && self.report.is_none()
+    }
+
     pub(super) fn finish<B>(self, response: Response<B>) -> Response<B> {
-        if self.repeat_in.is_zero() && self.report.is_none() {
-            return response;
-        }
         let (mut head, body) = response.into_parts();
         delay_retry(&mut head, self.repeat_in);
         if let Some(report) = self.report {

@@ -76,35 +76,55 @@ where
     type Output = Result<Response<Body<B>>, S::Error>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            let this = self.as_mut().project();
+            if let StateProjection::Called { call } = this.state.project() {
+                if this.admitted.adds_nothing() {
+                    return call.poll(cx).map_ok(|response| response.map(Body::new));
+                }
+                let response = ready!(call.poll(cx))?;
+                return Poll::Ready(Ok(std::mem::take(this.admitted)
+                    .finish(response)
+                    .map(Body::new)));
+            }
+            if let Some(refusal) = ready!(self.as_mut().poll_step(cx))? {
+                return Poll::Ready(Ok(refusal.map(Body::from)));
+            }
+        }
+    }
+}
+
+impl<S: Service<Request<R>, Future = F>, R, F> RateLimitFuture<S, R, F> {
+    /// Takes one step towards the inner call, or gives the refusal.
+    #[inline(never)]
+    fn poll_step(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<Response<Bytes>>, S::Error>> {
         let mut this = self.project();
-        let response = loop {
-            let verdict = match this.state.as_mut().project() {
-                StateProjection::Called { call } => break ready!(call.poll(cx))?,
-                StateProjection::Readying { held } => Ok(ready!(held.inner.poll_ready(cx))?),
-                StateProjection::Deciding { deciding, .. } => ready!(deciding.poll(cx)),
-                StateProjection::Refused { .. } | StateProjection::Done => Ok(()),
-            };
-            let refusal = match (this.state.as_mut().project_replace(State::Done), verdict) {
-                (OwnedState::Deciding { deciding, held }, Ok(())) => {
-                    *this.admitted = Admitted::new(&held.shared, deciding.checks());
-                    this.state.set(State::Readying { held });
-                    continue;
-                }
-                (OwnedState::Readying { mut held }, _) => {
-                    this.state.set(State::Called { call: held.inner.call(held.request) });
-                    continue;
-                }
-                (OwnedState::Deciding { deciding, held }, Err(error)) => {
-                    let (request, _) = held.request.into_parts();
-                    held.shared.refuse_over_limit(&error, deciding.checks(), &request)
-                }
-                (OwnedState::Refused { response }, _) => *response,
-                _ => panic!("polled after completion"),
-            };
-            return Poll::Ready(Ok(refusal.map(Body::from)));
+        let verdict = match this.state.as_mut().project() {
+            StateProjection::Readying { held } => Ok(ready!(held.inner.poll_ready(cx))?),
+            StateProjection::Deciding { deciding, .. } => ready!(deciding.poll(cx)),
+            _ => Ok(()),
         };
-        Poll::Ready(Ok(std::mem::take(this.admitted).finish(response).map(Body::new)))
+        Poll::Ready(Ok(match (this.state.as_mut().project_replace(State::Done), verdict) {
+            (OwnedState::Deciding { deciding, held }, Ok(())) => {
+                *this.admitted = Admitted::new(&held.shared, deciding.checks());
+                this.state.set(State::Readying { held });
+                None
+            }
+            (OwnedState::Readying { mut held }, _) => {
+                this.state.set(State::Called { call: held.inner.call(held.request) });
+                None
+            }
+            (OwnedState::Deciding { deciding, held }, Err(error)) => {
+                let (request, _) = held.request.into_parts();
+                Some(held.shared.refuse_over_limit(&error, deciding.checks(), &request))
+            }
+            (OwnedState::Refused { response }, _) => Some(*response),
+            _ => panic!("polled after completion"),
+        }))
     }
 }
 

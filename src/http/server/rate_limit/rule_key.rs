@@ -1,3 +1,5 @@
+use std::net::IpAddr;
+
 use http::HeaderName;
 use http::request::Parts;
 
@@ -46,7 +48,11 @@ pub trait FindKey: Send + Sync + 'static {
 impl FindKey for ClientIp {
     #[inline]
     fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal> {
-        asking.ask(self.group(request)?, quota);
+        match self.peer_of(request) {
+            // The same key as below. Moving an `IpAddr` about takes as long as finding its bucket.
+            Some(IpAddr::V4(peer)) if !self.trusts(peer.into()) => asking.ask(peer, quota),
+            peer => asking.ask(self.group(peer, request)?, quota),
+        }
         Ok(())
     }
 }
