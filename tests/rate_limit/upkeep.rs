@@ -5,7 +5,7 @@ use tower::{Layer, ServiceExt};
 use tower_steady::rate_limit::{KeyedLimiter, Quota, RateLimitLayer};
 use tower_steady::testing::MiniExecutor;
 
-use crate::{mock, ms, secs};
+use crate::{mock, ms, secs, wait_of};
 
 fn keyed(executor: &MiniExecutor) -> KeyedLimiter {
     KeyedLimiter::builder(Quota::per_second(1)).max_keys(100_000).clock(executor.clock()).build()
@@ -57,4 +57,12 @@ fn a_keys_line_is_freed_with_its_last_waiter() {
     let memory = allocation_counter::measure(|| serve(200..1200));
     assert_eq!(executor.elapsed(), secs(1200), "each user waited");
     assert!(memory.bytes_current < 10_000, "{} bytes are left", memory.bytes_current);
+}
+
+#[test]
+fn a_smaller_burst_at_the_same_rate_caps_the_tokens_in_use() {
+    let limiter = keyed(&MiniExecutor::new());
+    let quota = Quota::per_second(10);
+    limiter.try_acquire_with("a", quota, 10).unwrap();
+    assert_eq!(wait_of(limiter.try_acquire_with("a", quota.with_burst(2), 1)), ms(100));
 }
