@@ -166,7 +166,7 @@ impl Bucket {
         self.0.state.has_voided(grant)
     }
 
-    #[inline]
+    #[inline(always)] // A call would be a tenth of the cost.
     fn try_take(&self, cost: u64, clock: impl Fn() -> Instant) -> Result<(), RateLimitError> {
         if self.0.has_waiters.load(Relaxed) {
             self.stay_behind_waiters(cost)?;

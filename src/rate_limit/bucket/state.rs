@@ -57,7 +57,7 @@ impl State {
     }
 
     /// Takes `cost` and returns when it did, or returns the level at which it does not fit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_take(
         &self,
         quota: &Quota,
