@@ -49,6 +49,7 @@ fn admit() -> Comparison {
         ],
     )
     .overhead()
+    .note(if cfg!(feature = "axum-0_8") { "with axum-0_8" } else { "through peer_from" })
 }
 
 fn round(service: &mut impl Service<Request<()>>, slot: &Cell<Option<Request<()>>>) -> Sample {

@@ -268,3 +268,52 @@ fn a_missing_address_is_reported_and_refused_unless_the_limit_only_reports() {
         assert_eq!((events.count("client_ip_unknown"), layer.key_count()), (2, 0));
     }
 }
+
+/// A known client with tokens to spare takes a shorter way through a layer that has one rule.
+#[test]
+fn a_client_with_tokens_to_spare_is_counted_like_any_other() {
+    let executor = MiniExecutor::new();
+    let quota = Quota::per_hour(6);
+    let behind = || {
+        let client_ip = ClientIp::behind("10.0.0.0/8".parse().unwrap());
+        RateLimitLayer::builder().clock(executor.clock()).rule("ip", client_ip, quota)
+    };
+    let admitted = |builder: RateLimitBuilder, request: &dyn Fn(usize) -> Builder| {
+        let statuses = statuses::<10>(&executor, &builder.build(), std::array::from_fn(request));
+        statuses.into_iter().filter(|&status| status == 200).count()
+    };
+    let proxied = |client| from("10.0.0.1").header("x-forwarded-for", client);
+    let one_client = |n| match n % 3 {
+        0 => from(A),
+        1 => from(&format!("::ffff:{A}")),
+        _ => proxied(A),
+    };
+    assert_eq!(admitted(behind(), &one_client), 6);
+    assert_eq!(admitted(behind(), &|n| from(&format!("2001:db8::{n}"))), 6);
+    assert_eq!(admitted(behind(), &|n| if n < 2 { from("10.0.0.1") } else { proxied(A) }), 8);
+    assert_eq!(admitted(behind().cost(|_| 2), &one_client), 3);
+    assert_eq!(admitted(behind().rule_cost("ip", |_| 2), &one_client), 3);
+    assert_eq!(admitted(behind().max_wait(ms(1)), &one_client), 6);
+
+    let all = RateLimitLayer::builder().rule("all", |_: &Parts| Some(()), Quota::per_hour(2));
+    assert_eq!(admitted(all.rule("ip", ClientIp::peer(), quota), &|_| from(A)), 2);
+    let second_rule = behind().rule("all", |_: &Parts| Some(()), Quota::per_hour(2));
+    assert_eq!(admitted(second_rule, &one_client), 2);
+    let free_posts = behind().exempt(|request| request.method == "POST");
+    let posts_first = |n| from(A).method(if (1..5).contains(&n) { "POST" } else { "GET" });
+    assert_eq!(admitted(free_posts, &posts_first), 10);
+
+    let as_b =
+        ClientIp::peer().peer_from(|request| request.headers.get("b").map(|_| B.parse().unwrap()));
+    let by_function = RateLimitLayer::builder().rule("ip", as_b, quota);
+    assert_eq!(
+        admitted(by_function, &|n| if n == 0 { from(A) } else { from(A).header("b", 1) }),
+        7
+    );
+
+    let told = behind().fields(tower_steady::http::server::RateLimitFields::XRateLimit).build();
+    for left in ["5", "4"] {
+        let response = send(&executor, &told.layer(hello()), from(A));
+        assert_eq!(header(&response, "x-ratelimit-remaining"), Some(left));
+    }
+}

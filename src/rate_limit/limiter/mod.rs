@@ -92,6 +92,20 @@ impl Limiter {
         checks.add(key, rule, id.under_rule(rule), quota, cost);
     }
 
+    /// A shortcut for a call that costs 1 under a lone rule. It admits a known key that has a token
+    /// to spare, which needs no event and no outcome. Otherwise it spends nothing.
+    #[cfg_attr(not(feature = "http"), expect(dead_code))]
+    #[inline(always)]
+    pub(crate) fn admit_with_ease(&self, key: impl ToKey, quota: Quota) -> bool {
+        let now = self.hooks().clock.now();
+        self.table.take_one_of_several(self.table.id_of(&key), quota, now)
+    }
+
+    #[cfg_attr(not(feature = "http"), expect(dead_code))]
+    pub(crate) fn has_lone_rule(&self) -> bool {
+        self.has_lone_rule
+    }
+
     #[inline(always)]
     fn decide_alone(&self, checks: &mut Checks, id: Id, quota: Quota, cost: u64) {
         let mut evictions = Evictions::default();

@@ -158,13 +158,20 @@ impl Table {
         evictions: &mut Evictions,
     ) -> Result<Level, NoRoom> {
         self.tidy_if_due(now);
-        let held = self.lock(id, now).take_unchanged(id, quota, cost);
+        let held = self.lock(id, now).take_unchanged(id, quota, cost, cost);
         let used = match held {
             Some(level) => level.used,
             None => self.take_new_or_changed(id, quota, cost, now, evictions)?.used,
         };
         // Made anew, because a whole `Level` from either arm would be copied through memory.
         Ok(Level { quota, used })
+    }
+
+    /// Takes one token from a key that is held and has another to spare, or else does nothing.
+    #[inline(always)]
+    pub(super) fn take_one_of_several(&self, id: Id, quota: Quota, now: Instant) -> bool {
+        self.tidy_if_due(now);
+        self.lock(id, now).take_unchanged(id, quota, 1, 2).is_some_and(|level| level.fits(2))
     }
 
     #[inline(never)]

@@ -81,9 +81,16 @@ impl Shard {
         Some(entry.level(&self.rates, quota, self.now))
     }
 
-    /// [`take`](Self::take) for the usual call: the key is held, and `quota` changes nothing in it.
+    /// For the usual call, in which the key is held and `quota` changes nothing in it: takes `cost`
+    /// if the bucket holds `needed`, which is at least that, and returns the level before.
     #[inline(always)]
-    pub(super) fn take_unchanged(&mut self, id: Id, quota: Quota, cost: u64) -> Option<Level> {
+    pub(super) fn take_unchanged(
+        &mut self,
+        id: Id,
+        quota: Quota,
+        cost: u64,
+        needed: u64,
+    ) -> Option<Level> {
         // An entry is at or near the slot that its hash names. Reading that slot now fetches the
         // entry from memory along with the table's control bytes, not after them.
         let home = id.hash() as usize & (self.entries.num_buckets() - 1);
@@ -94,7 +101,7 @@ impl Shard {
             return None;
         }
         let level = Level::at(self.now, entry.full_at, quota);
-        if level.fits(cost) {
+        if level.fits(needed) {
             entry.full_at = level.less(cost).full_at(self.now);
         } else if !level.fits(0) {
             return None; // The burst has shrunk below the tokens in use.

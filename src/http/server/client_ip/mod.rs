@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use http::request::Parts;
+use http::{Extensions, HeaderMap};
 use ipnet::Ipv6Net;
 
 pub use hops::ProxyHeader;
@@ -116,13 +117,17 @@ impl ClientIp {
     /// given in its IPv4 form.
     #[must_use]
     pub fn address(&self, request: &Parts) -> Option<IpAddr> {
-        Some(self.client_behind(self.peer_of(request)?, request))
+        Some(self.client_behind(self.peer_of(request)?, &request.headers))
     }
 
-    #[inline(always)]
-    pub(super) fn peer_of(&self, request: &Parts) -> Option<IpAddr> {
-        let peer = self.peer_of.as_ref().and_then(|find| find(request));
-        peer.or_else(|| Some(socket_peer(request)?.ip()))
+    /// The address that names the client's bucket.
+    pub(super) fn group(&self, request: &Parts) -> Result<IpAddr, Refusal> {
+        Ok(self.group_behind(self.peer_of(request).ok_or_else(peer_unknown)?, &request.headers))
+    }
+
+    /// Whether it has a function of the user's, which takes the request's [`Parts`].
+    pub(super) fn needs_parts(&self) -> bool {
+        self.peer_of.is_some()
     }
 
     #[inline]
@@ -130,12 +135,17 @@ impl ClientIp {
         self.proxies.contains(peer)
     }
 
-    fn client_behind(&self, peer: IpAddr, request: &Parts) -> IpAddr {
+    fn peer_of(&self, request: &Parts) -> Option<IpAddr> {
+        let peer = self.peer_of.as_ref().and_then(|find| find(request));
+        peer.or_else(|| Some(socket_peer(&request.extensions)?.ip()))
+    }
+
+    fn client_behind(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
         let mut nearest = peer.to_canonical();
         if !self.trusts(nearest) {
             return nearest;
         }
-        for hop in self.header.hops_from_the_right(&request.headers).map_while(|hop| hop) {
+        for hop in self.header.hops_from_the_right(headers).map_while(|hop| hop) {
             nearest = hop;
             if !self.trusts(hop) {
                 break;
@@ -144,16 +154,13 @@ impl ClientIp {
         nearest
     }
 
-    /// The address that names the client's bucket.
-    pub(super) fn group(&self, peer: Option<IpAddr>, request: &Parts) -> Result<IpAddr, Refusal> {
-        match self.client_behind(peer.ok_or_else(peer_unknown)?, request) {
+    pub(super) fn group_behind(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
+        match self.client_behind(peer, headers) {
             IpAddr::V6(address) if NAT64.contains(&address) => {
-                Ok(Ipv4Addr::from_bits(address.to_bits() as u32).into())
+                Ipv4Addr::from_bits(address.to_bits() as u32).into()
             }
-            IpAddr::V6(address) => {
-                Ok(Ipv6Net::new_assert(address, self.ipv6_prefix).network().into())
-            }
-            address => Ok(address),
+            IpAddr::V6(address) => Ipv6Net::new_assert(address, self.ipv6_prefix).network().into(),
+            address => address,
         }
     }
 }
@@ -171,8 +178,7 @@ impl fmt::Debug for ClientIp {
 /// The server's own word comes first: a bare `SocketAddr` may be any address that the application
 /// keeps, and would then put every client in one bucket.
 #[inline]
-fn socket_peer(request: &Parts) -> Option<&SocketAddr> {
-    let extensions = &request.extensions;
+pub(super) fn socket_peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum-0_8")]
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};

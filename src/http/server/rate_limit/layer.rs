@@ -6,6 +6,7 @@ use http::request::Parts;
 use tower::Layer;
 
 use super::rule_key::Asking;
+use super::shortcut::Shortcut;
 use super::{RateLimit, RateLimitFields, RuleKey};
 use crate::error::ConfigError;
 use crate::event::RateLimitEvent;
@@ -26,6 +27,7 @@ pub(super) struct Policy {
     pub(super) fields: Option<RateLimitFields>,
     pub(super) refuser: Refuser,
     pub(super) report_only: bool,
+    pub(super) shortcut: Option<Shortcut>,
 }
 
 pub(super) struct Shared {
@@ -149,7 +151,13 @@ pub struct RateLimitBuilder {
 impl RateLimitBuilder {
     /// Adds a rule that gives each [key](RuleKey) `quota`. A request must fit all its rules, and
     /// one that is refused spends from none. Clients see `name`.
-    pub fn rule(self, name: impl Into<Cow<'static, str>>, key: impl RuleKey, quota: Quota) -> Self {
+    pub fn rule(
+        mut self,
+        name: impl Into<Cow<'static, str>>,
+        key: impl RuleKey,
+        quota: Quota,
+    ) -> Self {
+        self.policy.shortcut = key.as_client_ip().and_then(|key| Shortcut::new(key, quota));
         self.add_rule(name.into(), Arc::new(move |request, asking| key.ask(request, quota, asking)))
     }
 
@@ -257,7 +265,14 @@ impl RateLimitBuilder {
             Some(_) => Outcomes::All,
             None => Outcomes::Tight,
         };
-        Ok(RateLimitLayer { shared: Arc::new(Shared { limiter: Limiter::new(settings)?, policy }) })
+        let limiter = Limiter::new(settings)?;
+        let is_plain = limiter.has_lone_rule()
+            && policy.cost.is_none()
+            && policy.rules[0].1.is_none()
+            && policy.exemptions.is_empty()
+            && policy.fields.is_none();
+        policy.shortcut = policy.shortcut.filter(|_| is_plain);
+        Ok(RateLimitLayer { shared: Arc::new(Shared { limiter, policy }) })
     }
 }
 

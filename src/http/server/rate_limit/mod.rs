@@ -7,6 +7,7 @@ mod layer;
 mod refuse;
 mod rule_key;
 mod service;
+mod shortcut;
 
 pub use fields::RateLimitFields;
 pub use future::RateLimitFuture;

@@ -1,5 +1,3 @@
-use std::net::IpAddr;
-
 use http::HeaderName;
 use http::request::Parts;
 
@@ -43,17 +41,22 @@ where
 pub trait FindKey: Send + Sync + 'static {
     #[doc(hidden)]
     fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal>;
+
+    #[doc(hidden)]
+    fn as_client_ip(&self) -> Option<&ClientIp> {
+        None
+    }
 }
 
 impl FindKey for ClientIp {
     #[inline]
     fn ask(&self, request: &Parts, quota: Quota, asking: Asking<'_>) -> Result<(), Refusal> {
-        match self.peer_of(request) {
-            // The same key as below. Moving an `IpAddr` about takes as long as finding its bucket.
-            Some(IpAddr::V4(peer)) if !self.trusts(peer.into()) => asking.ask(peer, quota),
-            peer => asking.ask(self.group(peer, request)?, quota),
-        }
+        asking.ask(self.group(request)?, quota);
         Ok(())
+    }
+
+    fn as_client_ip(&self) -> Option<&ClientIp> {
+        Some(self)
     }
 }
 

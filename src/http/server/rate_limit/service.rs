@@ -42,6 +42,20 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<R>) -> Self::Future {
+        let Shared { limiter, policy } = &*self.shared;
+        if policy.shortcut.as_ref().is_some_and(|shortcut| shortcut.admits(&request, limiter)) {
+            return RateLimitFuture::called(self.inner.call(request), Admitted::default());
+        }
+        self.check_and_call(request)
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    #[inline]
+    fn check_and_call<R>(&mut self, request: Request<R>) -> RateLimitFuture<S, R, S::Future>
+    where
+        S: Service<Request<R>>,
+    {
         let Self { inner, shared } = self;
         let (head, body) = request.into_parts();
         let mut checks = Checks::default();
