@@ -42,7 +42,7 @@ where
         let Some(key) = key_of(&request) else {
             return ResponseFuture::passed_through(self.inner.call(request));
         };
-        let future = match flights.join(key) {
+        let future = match flights.clone().join(key) {
             Ok(mut member) if member.must_run() => {
                 member.start(own_work(self.inner.call(request), share_errors));
                 return ResponseFuture::in_flight(member, None, share_errors);

@@ -14,7 +14,8 @@ pub(super) enum AlarmKind {
 #[derive(Default)]
 pub(super) struct Alarm {
     status: Status,
-    sleep: Option<Sleep>,
+    /// Boxed, since most flights set no alarm.
+    sleep: Option<Box<Sleep>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -27,14 +28,17 @@ enum Status {
 }
 
 impl Alarm {
+    #[inline]
     pub(super) fn is_unused(&self) -> bool {
         self.status == Status::Unused
     }
 
+    #[inline]
     pub(super) fn is_set(&self) -> bool {
         self.status == Status::Set
     }
 
+    #[inline]
     pub(super) fn rings_by(&self, deadline: Instant) -> bool {
         self.is_set() && self.sleep.as_ref().is_some_and(|sleep| sleep.deadline() <= deadline)
     }
@@ -44,7 +48,7 @@ impl Alarm {
     }
 
     /// Keeps a sleep that has been polled, and may have rung since. Returns the one before it.
-    pub(super) fn set(&mut self, sleep: Sleep) -> Option<Sleep> {
+    pub(super) fn set(&mut self, sleep: Box<Sleep>) -> Option<Box<Sleep>> {
         if self.status == Status::Claimed {
             self.status = Status::Set;
         }
@@ -55,7 +59,8 @@ impl Alarm {
         self.status = Status::Rung;
     }
 
-    pub(super) fn clear(&mut self) -> Option<Sleep> {
+    #[inline]
+    pub(super) fn clear(&mut self) -> Option<Box<Sleep>> {
         self.ring();
         self.sleep.take()
     }

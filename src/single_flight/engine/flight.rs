@@ -1,6 +1,8 @@
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
+use futures_util::task::ArcWake;
+
 use super::alarm::AlarmKind;
 use super::state::{Effects, State};
 use crate::key::Key;
@@ -15,11 +17,13 @@ pub(super) struct Flight<T> {
 }
 
 impl<T> Flight<T> {
+    #[inline]
     pub(super) fn new(hash: u64, key: Key) -> Self {
         Self { hash, key, state: Mutex::new(State::new()) }
     }
 
     /// For a change that wakes and drops nothing.
+    #[inline]
     pub(super) fn with<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
         change(&mut self.state.lock())
     }
@@ -38,7 +42,7 @@ impl<T> Flight<T> {
             on_close();
         }
         if !effects.wake.is_empty() {
-            effects.wake.drain(..).for_each(Waker::wake);
+            effects.wake_all();
         }
         result
     }
@@ -46,7 +50,8 @@ impl<T> Flight<T> {
 
 impl<T: Send + 'static> Flight<T> {
     /// Sets an alarm that the caller has claimed.
-    pub(super) fn set_alarm(self: &Arc<Self>, kind: AlarmKind, mut sleep: Sleep) {
+    pub(super) fn set_alarm(self: &Arc<Self>, kind: AlarmKind, sleep: Sleep) {
+        let mut sleep = Box::new(sleep);
         let bell = Waker::from(Arc::new(Bell { flight: self.clone(), kind }));
         if sleep.poll_elapsed(&mut Context::from_waker(&bell)).is_ready() {
             bell.wake();
@@ -55,13 +60,9 @@ impl<T: Send + 'static> Flight<T> {
     }
 }
 
-impl<T: Send> Wake for Flight<T> {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.update(|| {}, State::wake_work);
+impl<T: Send> ArcWake for Flight<T> {
+    fn wake_by_ref(flight: &Arc<Self>) {
+        flight.update(|| {}, State::wake_work);
     }
 }
 

@@ -87,7 +87,8 @@ impl<T> Flights<T> {
     }
 
     /// Joins the flight of `key`, or starts one whose work the member [must run](Member::must_run).
-    pub(crate) fn join(self: &Arc<Self>, key: Key) -> Result<Member<T>, SingleFlightError> {
+    #[inline]
+    pub(crate) fn join(self: Arc<Self>, key: Key) -> Result<Member<T>, SingleFlightError> {
         let Settings { max_wait, max_waiters, ref hooks } = self.settings;
         let hash = self.table.hash(key.as_bytes());
         loop {
@@ -98,7 +99,7 @@ impl<T> Flights<T> {
                     let flight = entry.insert(Arc::new(Flight::new(hash, key))).get().clone();
                     drop(shard);
                     hooks.emit(|| SingleFlightEvent::Started {});
-                    return Ok(Member::first(self.clone(), flight));
+                    return Ok(Member::first(self, flight));
                 }
             };
             drop(shard);
@@ -108,7 +109,7 @@ impl<T> Flights<T> {
             match flight.with(|state| state.board(now, deadline, max_waiters)) {
                 Boarding::Seated(seat) => {
                     hooks.emit(|| SingleFlightEvent::Joined {});
-                    return Ok(Member::waiter(self.clone(), flight, seat, deadline));
+                    return Ok(Member::waiter(self, flight, seat, deadline));
                 }
                 Boarding::Full => {
                     hooks.emit(|| SingleFlightEvent::TooManyWaiters {});

@@ -1,7 +1,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
+
+use futures_util::task::waker_ref;
 
 use super::Flights;
 use super::alarm::AlarmKind;
@@ -32,7 +34,7 @@ enum Role {
     Owner,
     Waiter {
         deadline: Instant,
-        timer: Option<Sleep>,
+        timer: Option<Box<Sleep>>,
     },
     Left,
 }
@@ -152,6 +154,7 @@ impl<T: Clone + Send + 'static> Member<T> {
         Poll::Ready(Outcome::Own(output.expect("a member collects only its own work")))
     }
 
+    #[inline]
     pub(crate) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn<T>> {
         assert!(!matches!(self.role, Role::Left), "polled after completion");
         let (seat, deadline) = (self.seat, self.deadline());
@@ -197,7 +200,7 @@ impl<T: Clone + Send + 'static> Member<T> {
         set_watchdog: bool,
         cx: &Context<'_>,
     ) -> Result<Timing, Finished<T>> {
-        let waker = Waker::from(self.flight.clone());
+        let waker = waker_ref(&self.flight);
         // A panic belongs to the work's owner, who need not be this member.
         let polled = catch_unwind(AssertUnwindSafe(|| {
             self.set_watchdog_if(set_watchdog);
@@ -251,7 +254,8 @@ impl<T: Clone + Send + 'static> Member<T> {
                 Poll::Pending
             }
             (Timing::OwnTimer, Role::Waiter { deadline, timer }) => {
-                ready!(timer.get_or_insert_with(|| clock.sleep_until(*deadline)).poll_elapsed(cx));
+                let timer = timer.get_or_insert_with(|| Box::new(clock.sleep_until(*deadline)));
+                ready!(timer.poll_elapsed(cx));
                 let max_wait = settings.max_wait;
                 settings.hooks.emit(|| SingleFlightEvent::WaitTimedOut { max_wait });
                 self.leave();
@@ -263,8 +267,11 @@ impl<T: Clone + Send + 'static> Member<T> {
 }
 
 impl<T> Drop for Member<T> {
+    #[inline]
     fn drop(&mut self) {
-        self.leave();
+        if !matches!(self.role, Role::Left) {
+            self.leave();
+        }
     }
 }
 

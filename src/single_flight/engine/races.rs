@@ -22,7 +22,7 @@ struct World {
 
 impl World {
     fn join(&self) -> Member<u8> {
-        self.flights.join(Key::new("key")).unwrap()
+        self.flights.clone().join(Key::new("key")).unwrap()
     }
 
     /// Work that wakes itself once, and fails the model if it overlaps another's.

@@ -21,8 +21,9 @@ pub(super) enum SeatId {
 
 pub(super) struct Seat<T> {
     pub(super) waker: Option<Waker>,
-    /// This member's own work, if another member drove it to its end.
-    pub(super) finished: Option<Finished<T>>,
+    /// This member's own work, if another member drove it to its end. Boxed to keep a crowd's
+    /// seats small.
+    pub(super) finished: Option<Box<Finished<T>>>,
 }
 
 impl<T> Seat<T> {
@@ -34,10 +35,12 @@ impl<T> Seats<T> {
         Self { first: Seat::EMPTY, joined: Slab::new(), cursor: 0 }
     }
 
+    #[inline]
     pub(super) fn add(&mut self) -> SeatId {
         SeatId::Joined(self.joined.insert(Seat::EMPTY))
     }
 
+    #[inline]
     pub(super) fn get(&mut self, id: SeatId) -> &mut Seat<T> {
         match id {
             SeatId::First => &mut self.first,
@@ -45,6 +48,7 @@ impl<T> Seats<T> {
         }
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, id: SeatId) -> Seat<T> {
         match id {
             SeatId::First => std::mem::replace(&mut self.first, Seat::EMPTY),

@@ -51,7 +51,7 @@ pub(super) struct Effects<T> {
     pub(super) wake: SmallVec<[Waker; 2]>,
     /// The flight takes no more members, so it should leave the table.
     pub(super) closed: bool,
-    old_sleeps: [Option<Sleep>; 2],
+    old_sleeps: [Option<Box<Sleep>>; 2],
     old_waker: Option<Waker>,
     old_seat: Option<Seat<T>>,
     old_stage: Option<Stage<T>>,
@@ -69,6 +69,10 @@ impl<T> Effects<T> {
             old_stage: None,
             unclaimed: None,
         }
+    }
+
+    pub(super) fn wake_all(&mut self) {
+        self.wake.drain(..).for_each(Waker::wake);
     }
 }
 
@@ -114,6 +118,7 @@ impl<T> State<T> {
         self.waiters
     }
 
+    #[inline]
     pub(super) fn board(
         &mut self,
         now: Instant,
@@ -132,6 +137,7 @@ impl<T> State<T> {
     }
 
     /// `deadline` is a waiter's. After `Collect` and `Copy` the member has left.
+    #[inline]
     pub(super) fn step(
         &mut self,
         seat: SeatId,
@@ -141,7 +147,7 @@ impl<T> State<T> {
     ) -> Step<T> {
         if let Some(finished) = self.seats.get(seat).finished.take() {
             self.leave(seat, false, effects);
-            return Step::Collect(finished);
+            return Step::Collect(*finished);
         }
         match mem::replace(&mut self.stage, Stage::Held) {
             Stage::Parked(work) if self.woken => {
@@ -176,6 +182,7 @@ impl<T> State<T> {
         set_watchdog
     }
 
+    #[inline]
     pub(super) fn wait(
         &mut self,
         seat: SeatId,
@@ -198,6 +205,7 @@ impl<T> State<T> {
     }
 
     /// Puts work where any member can reach it. `is_new` if it has never been polled.
+    #[inline]
     pub(super) fn park(&mut self, work: BoxWork<T>, is_new: bool, effects: &mut Effects<T>) {
         self.stage = Stage::Parked(work);
         self.woken |= is_new;
@@ -220,7 +228,7 @@ impl<T> State<T> {
     ) {
         match self.owner.take().map(|owner| self.seats.get(owner)) {
             Some(owner) if finished.is_some() => {
-                owner.finished = finished;
+                owner.finished = finished.map(Box::new);
                 effects.wake.extend(owner.waker.take());
             }
             _ => effects.unclaimed = finished,
@@ -241,6 +249,7 @@ impl<T> State<T> {
         }
     }
 
+    #[inline]
     pub(super) fn leave(&mut self, seat: SeatId, is_waiter: bool, effects: &mut Effects<T>) {
         effects.old_seat = Some(self.seats.remove(seat));
         self.waiters -= usize::from(is_waiter);

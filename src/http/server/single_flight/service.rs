@@ -46,7 +46,7 @@ impl<S> SingleFlight<S> {
             flights.settings.hooks.emit(|| SingleFlightEvent::NotShared { reason });
             return Ok(None);
         };
-        flights.join(key).map(Some).map_err(|_| busy(RefusalKind::TooManyWaiters))
+        flights.clone().join(key).map(Some).map_err(|_| busy(RefusalKind::TooManyWaiters))
     }
 }
 
