@@ -148,7 +148,13 @@ where
         let mut this = self.project();
         // Held on the stack, so that a panic in the work hands the flight over as it unwinds.
         let mut member = match this.place.take().expect("polled after completion") {
-            Place::Outside(flights, key) => flights.join(key)?,
+            Place::Outside(flights, key) => match flights.join_with(key, Some(cx.waker()))? {
+                (member, false) => member,
+                (member, true) => {
+                    *this.place = Some(Place::Inside(member));
+                    return Poll::Pending;
+                }
+            },
             Place::Inside(member) => member,
         };
         if !member.must_run() {

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use hashbrown::HashTable;
@@ -89,6 +90,16 @@ impl<T> Flights<T> {
     /// Joins the flight of `key`, or starts one whose work the member [must run](Member::must_run).
     #[inline]
     pub(crate) fn join(self: Arc<Self>, key: Key) -> Result<Member<T>, SingleFlightError> {
+        self.join_with(key, None).map(|(member, _)| member)
+    }
+
+    /// Also says whether the member already waits with `waker`, and so need not be polled now.
+    #[inline]
+    pub(crate) fn join_with(
+        self: Arc<Self>,
+        key: Key,
+        waker: Option<&Waker>,
+    ) -> Result<(Member<T>, bool), SingleFlightError> {
         let Settings { max_wait, max_waiters, ref hooks } = self.settings;
         let hash = self.table.hash(key.as_bytes());
         loop {
@@ -99,17 +110,17 @@ impl<T> Flights<T> {
                     let flight = entry.insert(Arc::new(Flight::new(hash, key))).get().clone();
                     drop(shard);
                     hooks.emit(|| SingleFlightEvent::Started {});
-                    return Ok(Member::first(self, flight));
+                    return Ok((Member::first(self, flight), false));
                 }
             };
             drop(shard);
 
             let now = hooks.clock.now();
             let deadline = now + max_wait;
-            match flight.with(|state| state.board(now, deadline, max_waiters)) {
-                Boarding::Seated(seat) => {
+            match flight.with(|state| state.board(now, deadline, max_waiters, waker)) {
+                Boarding::Seated { seat, is_waiting } => {
                     hooks.emit(|| SingleFlightEvent::Joined {});
-                    return Ok(Member::waiter(self, flight, seat, deadline));
+                    return Ok((Member::waiter(self, flight, seat, deadline), is_waiting));
                 }
                 Boarding::Full => {
                     hooks.emit(|| SingleFlightEvent::TooManyWaiters {});

@@ -156,6 +156,16 @@ impl<T: Clone + Send + 'static> Member<T> {
 
     #[inline]
     pub(crate) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn<T>> {
+        if matches!(self.role, Role::Waiter { .. })
+            && let Some(value) = self.flight.with(State::leave_with_value)
+        {
+            self.role = Role::Left;
+            return Poll::Ready(Turn::Shared(value.lock().clone()));
+        }
+        self.poll_steps(cx)
+    }
+
+    fn poll_steps(&mut self, cx: &mut Context<'_>) -> Poll<Turn<T>> {
         assert!(!matches!(self.role, Role::Left), "polled after completion");
         let (seat, deadline) = (self.seat, self.deadline());
         loop {

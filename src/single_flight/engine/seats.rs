@@ -36,8 +36,8 @@ impl<T> Seats<T> {
     }
 
     #[inline]
-    pub(super) fn add(&mut self) -> SeatId {
-        SeatId::Joined(self.joined.insert(Seat::EMPTY))
+    pub(super) fn add(&mut self, waker: Option<Waker>) -> SeatId {
+        SeatId::Joined(self.joined.insert(Seat { waker, finished: None }))
     }
 
     #[inline]

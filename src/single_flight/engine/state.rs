@@ -77,7 +77,11 @@ impl<T> Effects<T> {
 }
 
 pub(super) enum Boarding {
-    Seated(SeatId),
+    /// `is_waiting` if the waker was taken, and a poll would find nothing more to do.
+    Seated {
+        seat: SeatId,
+        is_waiting: bool,
+    },
     Full,
     Closed,
 }
@@ -124,6 +128,7 @@ impl<T> State<T> {
         now: Instant,
         deadline: Instant,
         max_waiters: usize,
+        waker: Option<&Waker>,
     ) -> Boarding {
         if self.is_over() || now > self.open_until {
             return Boarding::Closed;
@@ -133,7 +138,22 @@ impl<T> State<T> {
         }
         self.waiters += 1;
         self.earliest_deadline = self.earliest_deadline.min(deadline);
-        Boarding::Seated(self.seats.add())
+        let waker =
+            waker.filter(|_| !self.needs_member() && self.deadline_alarm.rings_by(deadline));
+        Boarding::Seated { seat: self.seats.add(waker.cloned()), is_waiting: waker.is_some() }
+    }
+
+    /// The short way out for a waiter that is not the last: a flight that has landed holds no
+    /// waker of its, and gives its seat to nobody else.
+    #[inline]
+    pub(super) fn leave_with_value(&mut self) -> Option<SharedValue<T>> {
+        match &self.stage {
+            Stage::Landed(value) if self.waiters > 1 => {
+                self.waiters -= 1;
+                Some(value.clone())
+            }
+            _ => None,
+        }
     }
 
     /// `deadline` is a waiter's. After `Collect` and `Copy` the member has left.
@@ -281,16 +301,20 @@ impl<T> State<T> {
 
     /// If the flight needs a member to poll the work or take over, wakes enough of them.
     fn summon(&mut self, effects: &mut Effects<T>) {
-        let needs_member = match self.stage {
-            Stage::Parked(_) => self.woken,
-            Stage::Vacant => true,
-            Stage::Held | Stage::Landed(_) | Stage::Ended => false,
-        };
+        let needs_member = self.needs_member();
         if needs_member && self.watchdog.is_set() {
             effects.wake.extend(self.seats.take_one_waker());
             effects.wake.extend(self.owner.and_then(|owner| self.seats.get(owner).waker.take()));
         } else if needs_member {
             effects.wake.extend(self.seats.take_wakers());
+        }
+    }
+
+    fn needs_member(&self) -> bool {
+        match self.stage {
+            Stage::Parked(_) => self.woken,
+            Stage::Vacant => true,
+            Stage::Held | Stage::Landed(_) | Stage::Ended => false,
         }
     }
 
