@@ -35,7 +35,7 @@ use crate::util::opaque_debug;
 ///
 /// Its size is bounded: a scope or key that encodes to more than 63 bytes is held as its SHA-256.
 /// `Debug` does not show it.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(Bytes);
 
 impl Key {
@@ -73,6 +73,14 @@ impl Key {
     /// The encoded scope: 64 bytes at most.
     pub(crate) fn scope_bytes(&self) -> &[u8] {
         &self.0[..part_len(self.0[0])]
+    }
+}
+
+// The derived one would copy a byte at a time.
+impl Clone for Key {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(Bytes::from_slice(&self.0))
     }
 }
 
