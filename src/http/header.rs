@@ -9,8 +9,10 @@
 //! # Ok::<(), http::Error>(())
 //! ```
 
-use http::header::{CONNECTION, CONTENT_TYPE, TE, TRANSFER_ENCODING, UPGRADE};
-use http::{HeaderMap, HeaderName};
+use std::collections::HashSet;
+
+use http::header::{CONNECTION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 macro_rules! names {
     ($($(#[$doc:meta])* $visibility:vis $constant:ident = $name:literal;)+) => {$(
@@ -76,28 +78,42 @@ pub(crate) fn list_members<'a>(
         .filter(|member| !member.is_empty())
 }
 
-/// Removes the fields that describe one connection, those that `Connection` names included.
+/// The lines of a response that another caller may be given: all but the rate limit fields and
+/// those that describe one connection, the ones that `Connection` names included.
 ///
 /// `Trailer` stays: hyper sends HTTP/1 trailers only if it declares them.
-pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let named: Vec<_> =
+pub(crate) fn repeatable_lines(
+    headers: &HeaderMap,
+) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+    let named: HashSet<_> =
         list_members(headers, &CONNECTION).flat_map(HeaderName::from_bytes).collect();
-    for name in named.iter().chain(&[CONNECTION, TE, TRANSFER_ENCODING, UPGRADE]) {
-        headers.remove(name);
-    }
-    for name in ["keep-alive", "proxy-connection", "proxy-authenticate"] {
-        headers.remove(name);
-    }
+    headers.iter().filter(move |(name, _)| {
+        !(is_hop_by_hop(name) || is_rate_limit(name) || named.contains(*name))
+    })
 }
 
-/// Removes every dialect of the fields that say how much of a quota one caller has left.
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
+
+/// Every dialect of the fields that say how much of a quota one caller has left.
+fn is_rate_limit(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    name == "ratelimit"
+        || ["ratelimit-", "x-ratelimit-", "x-rate-limit-"].iter().any(|p| name.starts_with(p))
+}
+
 pub(crate) fn remove_rate_limit_fields(headers: &mut HeaderMap) {
-    let is_rate_limit = |name: &&HeaderName| {
-        let name = name.as_str();
-        name == "ratelimit"
-            || ["ratelimit-", "x-ratelimit-", "x-rate-limit-"].iter().any(|p| name.starts_with(p))
-    };
-    for name in headers.keys().filter(is_rate_limit).cloned().collect::<Vec<_>>() {
+    for name in headers.keys().filter(|name| is_rate_limit(name)).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
 }

@@ -6,13 +6,16 @@ use bytes::{Buf, BufMut, Bytes};
 use http::header::{DATE, SET_COOKIE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri, response};
 use http_body::Body as HttpBody;
+use smallvec::SmallVec;
 use tower::BoxError;
 
-use super::header::{IDEMPOTENT_REPLAYED, remove_hop_by_hop, remove_rate_limit_fields};
+use super::header::{IDEMPOTENT_REPLAYED, repeatable_lines};
 use super::{Body, Buffered};
 use crate::idempotency::{Fingerprint, StoredValue};
 
 const VERSION: u8 = 1;
+
+type Line<'a> = (&'a HeaderName, &'a HeaderValue);
 
 /// The status, headers, body and trailers of a response, as a store keeps them.
 ///
@@ -47,12 +50,10 @@ struct Decoded {
 
 impl StoredResponse {
     pub(crate) fn new(head: &response::Parts, body: &Buffered) -> Self {
-        let mut headers = head.headers.clone();
-        remove_hop_by_hop(&mut headers);
-        remove_rate_limit_fields(&mut headers);
-        headers.remove(DATE);
-        headers.remove(SET_COOKIE);
-        let trailers = body.trailers.as_deref();
+        let is_kept = |(name, _): &Line<'_>| *name != DATE && *name != SET_COOKIE;
+        let headers: SmallVec<[_; 16]> = repeatable_lines(&head.headers).filter(is_kept).collect();
+        let trailers: Option<Vec<_>> = body.trailers.as_ref().map(|map| map.iter().collect());
+        let trailers = trailers.as_deref();
 
         let length = 4
             + fields_length(&headers)
@@ -138,7 +139,7 @@ fn text_length(text: &[u8]) -> usize {
     8 + text.len()
 }
 
-fn fields_length(fields: &HeaderMap) -> usize {
+fn fields_length(fields: &[Line<'_>]) -> usize {
     fields.iter().fold(4, |sum, (name, value)| {
         sum + text_length(name.as_ref()) + text_length(value.as_ref())
     })
@@ -149,7 +150,7 @@ fn put_text(out: &mut Vec<u8>, text: &[u8]) {
     out.put_slice(text);
 }
 
-fn put_fields(out: &mut Vec<u8>, fields: &HeaderMap) {
+fn put_fields(out: &mut Vec<u8>, fields: &[Line<'_>]) {
     out.put_u32(fields.len() as u32);
     for (name, value) in fields {
         put_text(out, name.as_ref());

@@ -89,6 +89,7 @@ pub struct Claim {
 
 impl Claim {
     /// A claim with no fingerprint and the layers' default terms.
+    #[inline]
     pub fn new(key: Key, token: Token) -> Self {
         Self {
             key,
@@ -106,26 +107,31 @@ impl Claim {
     }
 
     /// Sets the [`fingerprint`](Self::fingerprint).
+    #[inline]
     pub fn with_fingerprint(self, fingerprint: Option<Fingerprint>) -> Self {
         Self { fingerprint, ..self }
     }
 
     /// Sets the [`lease`](Self::lease).
+    #[inline]
     pub fn with_lease(self, lease: Duration) -> Self {
         Self { lease: storable(lease), ..self }
     }
 
     /// Sets the [`retention`](Self::retention).
+    #[inline]
     pub fn with_retention(self, retention: Duration) -> Self {
         Self { retention: storable(retention), ..self }
     }
 
     /// Sets the [`tombstone`](Self::tombstone).
+    #[inline]
     pub fn with_tombstone(self, tombstone: Duration) -> Self {
         Self { tombstone: storable(tombstone), ..self }
     }
 
     /// Sets [`rerun_abandoned`](Self::rerun_abandoned).
+    #[inline]
     pub fn with_rerun_abandoned(self, rerun_abandoned: bool) -> Self {
         Self { rerun_abandoned, ..self }
     }

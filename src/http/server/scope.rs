@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName};
+use smallvec::SmallVec;
 
 use super::{Refusal, RefusalKind};
 use crate::key::{Key, KeyWriter, ToKey, digest_of};
@@ -132,7 +133,9 @@ impl ToKey for Credential<'_> {
     fn write_key(&self, out: &mut KeyWriter) {
         for line in self.lines() {
             let (scheme, secret) = split_scheme(self.name, line);
-            out.field(&scheme.to_ascii_lowercase());
+            let mut scheme = SmallVec::<[u8; 16]>::from_slice(scheme);
+            scheme.make_ascii_lowercase();
+            out.field(&scheme);
             out.field(secret);
         }
     }

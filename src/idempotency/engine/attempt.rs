@@ -26,6 +26,7 @@ pub(super) enum Debt {
 }
 
 impl<V: Clone + Send + 'static> Attempt<V> {
+    #[inline]
     pub(super) fn new(engine: Arc<Engine<V>>, key: Key, fingerprint: Option<Fingerprint>) -> Self {
         let place = engine.gates.place(&key);
         let claim = Claim::new(key, engine.new_token())

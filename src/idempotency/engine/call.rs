@@ -135,7 +135,9 @@ where
                 State::Over => panic!("polled after completion"),
             };
             if let Some(outcome) = outcome {
-                (self.state, self.work, self.attempt) = (State::Over, None, None);
+                self.state = State::Over;
+                self.work = None;
+                self.attempt = None;
                 return Poll::Ready(outcome);
             }
         }

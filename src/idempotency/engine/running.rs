@@ -46,6 +46,7 @@ impl<J> Running<J> {
     }
 
     /// The job is dropped first, so that nothing of it is left when the next run starts.
+    #[inline]
     pub(super) fn settle<V: Clone + Send>(
         self,
         attempt: Attempt<V>,

@@ -73,6 +73,7 @@ fn idle() -> Context<'static> {
 }
 
 impl<V: Clone + Send + 'static> Settle<V> {
+    #[inline]
     pub(super) fn new(mut attempt: Attempt<V>, ending: Ending<V>) -> Self {
         attempt.owes = Debt::Nothing;
         if matches!(ending, Ending::Unknown) {
@@ -100,6 +101,7 @@ impl<V: Clone + Send + 'static> Settle<V> {
         settle
     }
 
+    #[inline]
     pub(super) fn after_lost_lease(mut self, lost: bool) -> Self {
         self.report_loss = !lost;
         self
@@ -147,7 +149,7 @@ impl<V: Clone + Send + 'static> Settle<V> {
                     let engine = &self.attempt.engine;
                     let limit = engine.settings.store_timeout;
                     let deadline = deadline.get_or_insert_with(|| engine.clock().sleep(limit));
-                    ready!(deadline.poll_elapsed(cx));
+                    ready!(deadline.poll_overdue(cx));
                     Err(StoreError::timed_out(limit))
                 }
             },

@@ -5,32 +5,23 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::request::Parts;
-use http::{HeaderValue, Request, Response};
+use http::{Request, Response};
 use http_body::Body as HttpBody;
 use pin_project_lite::pin_project;
 use tower::Service;
 
-use super::handler::{Handler, Handling};
+use super::handler::{Handler, Handling, Keyed};
 use super::layer::Shared;
 use crate::error::IdempotencyErrorKind;
 use crate::event::IdempotencyEvent;
 use crate::http::server::{Refusal, RefusalKind};
 use crate::http::{Body, Buffering, ReadBody, StoredResponse, request_fingerprint};
-use crate::idempotency::engine::{Call, Outcome, ReadyService};
+use crate::idempotency::engine::{Call, Outcome};
 use crate::key::Key;
 use crate::util::opaque_debug;
 
 /// We cannot know when a handler will end or a store come back, so this is the least one can say.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-
-/// A request with a key, less its body.
-pub(super) struct Keyed<S> {
-    pub(super) inner: ReadyService<S>,
-    pub(super) head: Parts,
-    pub(super) text: HeaderValue,
-    pub(super) key: Key,
-}
 
 type HandlerCall<S, B, R, E, F> =
     Call<StoredResponse, Handler<S, B>, Handling<F, R>, Result<Response<Body<R>>, E>>;
@@ -48,7 +39,7 @@ pin_project! {
 
 #[allow(clippy::large_enum_variant, reason = "a box would cost every call an allocation")]
 enum State<S, B, R: HttpBody, E, F> {
-    Reading(Keyed<S>, ReadBody<B>),
+    Reading(Box<Keyed<S>>, Key, ReadBody<B>),
     Calling(HandlerCall<S, B, R, E, F>),
     Invalid(Refusal),
     Over,
@@ -59,9 +50,9 @@ impl<S, B: HttpBody, R: HttpBody, E, F> IdempotencyFuture<S, B, R, E, F> {
         Self { passing: Some(call), guarded: None }
     }
 
-    pub(super) fn keyed(request: Keyed<S>, body: B, shared: Arc<Shared>) -> Self {
+    pub(super) fn keyed(request: Box<Keyed<S>>, key: Key, body: B, shared: Arc<Shared>) -> Self {
         let read = ReadBody::new(body, shared.rules.max_request_body);
-        Self { passing: None, guarded: Some((State::Reading(request, read), shared)) }
+        Self { passing: None, guarded: Some((State::Reading(request, key, read), shared)) }
     }
 
     pub(super) fn invalid(refusal: Refusal, shared: Arc<Shared>) -> Self {
@@ -87,14 +78,14 @@ where
         let (state, shared) = this.guarded.as_mut().expect("one of the two is set");
         let refusal = loop {
             match state {
-                State::Reading(request, read) => {
+                State::Reading(request, _, read) => {
                     let Poll::Ready(body) = Pin::new(read).poll(cx) else {
                         // A slow upload should not hold one of the inner service's permits.
                         request.inner.stand_by();
                         return Poll::Pending;
                     };
-                    if let State::Reading(request, _) = std::mem::replace(state, State::Over) {
-                        *state = match handler(request, body, shared) {
+                    if let State::Reading(request, key, _) = std::mem::replace(state, State::Over) {
+                        *state = match handler(request, key, body, shared) {
                             Ok(call) => State::Calling(call.detachable()),
                             Err(refusal) => State::Invalid(refusal),
                         };
@@ -118,7 +109,8 @@ where
 }
 
 fn handler<S, B, R>(
-    Keyed { inner, head, text, key }: Keyed<S>,
+    request: Box<Keyed<S>>,
+    key: Key,
     body: Buffering<B>,
     shared: &Arc<Shared>,
 ) -> Result<Call<StoredResponse, Handler<S, B>>, Refusal>
@@ -136,9 +128,10 @@ where
         }
         _ => return Err(Refusal::new(RefusalKind::RequestUnreadable)),
     };
-    let fingerprint = request_fingerprint(&head.method, shared.rules.uri.of(&head)?, &body.data);
+    let head = &request.head;
+    let fingerprint = request_fingerprint(&head.method, shared.rules.uri.of(head)?, &body.data);
     let (engine, shared) = (shared.engine.clone(), shared.clone());
-    let handler = Handler { inner, head, body, key_text: text, shared, body_type: PhantomData };
+    let handler = Handler { request, body, shared, body_type: PhantomData };
     Ok(Call::new(engine, key, Some(fingerprint), handler))
 }
 

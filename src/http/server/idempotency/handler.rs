@@ -17,11 +17,17 @@ use crate::http::{Body, Buffered, Buffering, ReadBody, StoredResponse};
 use crate::idempotency::engine::{Ending, Job, Judged, ReadyService, Work};
 use crate::idempotency::{Claim, Run, Verdict};
 
-pub(super) struct Handler<S, B> {
+/// A request with a key, less its body. It is boxed: a router moves the future many times, and
+/// copying this along costs more than allocating it.
+pub(super) struct Keyed<S> {
     pub(super) inner: ReadyService<S>,
     pub(super) head: request::Parts,
+    pub(super) text: HeaderValue,
+}
+
+pub(super) struct Handler<S, B> {
+    pub(super) request: Box<Keyed<S>>,
     pub(super) body: Buffered,
-    pub(super) key_text: HeaderValue,
     pub(super) shared: Arc<Shared>,
     pub(super) body_type: PhantomData<fn(B)>,
 }
@@ -35,26 +41,23 @@ where
     type Job = Handling<S::Future, R>;
 
     fn stand_by(&mut self) {
-        self.inner.stand_by();
+        self.request.inner.stand_by();
     }
 
     fn poll_ready(
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Result<Response<Body<R>>, S::Error>>> {
-        self.inner.poll_ready(cx).map_err(Err)
+        self.request.inner.poll_ready(cx).map_err(Err)
     }
 
-    fn start(mut self, claim: &Claim, run: Run) -> Self::Job {
-        let (text, store_type) = (self.key_text, self.shared.rules.store_type);
+    fn start(self, claim: &Claim, run: Run) -> Self::Job {
+        let Keyed { mut inner, mut head, text } = *self.request;
+        let store_type = self.shared.rules.store_type;
         let key = IdempotencyKey { text, key: claim.key().clone(), run, store_type };
-        self.head.extensions.insert(key);
-        let request = Request::from_parts(self.head, Body::buffered(self.body));
-        Handling {
-            call: Some(self.inner.service.call(request)),
-            reading: None,
-            shared: self.shared,
-        }
+        head.extensions.insert(key);
+        let request = Request::from_parts(head, Body::buffered(self.body));
+        Handling { call: Some(inner.service.call(request)), reading: None, shared: self.shared }
     }
 }
 

@@ -73,12 +73,13 @@ pub(super) fn read_key(
     headers: &HeaderMap,
     name: &HeaderName,
 ) -> Result<Option<HeaderValue>, &'static str> {
-    let mut found = None;
+    let mut found = None::<HeaderValue>;
     for line in headers.get_all(name) {
         let key = read_line(line)?;
-        if *found.get_or_insert_with(|| key.clone()) != key {
+        if found.is_some_and(|earlier| earlier != key) {
             return Err("was sent more than once, with different keys");
         }
+        found = Some(key);
     }
     Ok(found)
 }

@@ -7,7 +7,7 @@ use http::{HeaderValue, Request, Response};
 use http_body::Body as HttpBody;
 use tower::Service;
 
-use super::future::Keyed;
+use super::handler::Keyed;
 use super::key::read_key;
 use super::layer::Shared;
 use super::{IdempotencyFuture, IdempotencyKey};
@@ -86,7 +86,7 @@ where
         let shared = self.shared.clone();
         match key {
             Ok((text, key)) => {
-                IdempotencyFuture::keyed(Keyed { inner, head, text, key }, body, shared)
+                IdempotencyFuture::keyed(Box::new(Keyed { inner, head, text }), key, body, shared)
             }
             Err(refusal) => IdempotencyFuture::invalid(refusal, shared),
         }

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use http_body::Body as HttpBody;
 
 use crate::event::NotSharedReason;
-use crate::http::header::{list_members, remove_hop_by_hop, remove_rate_limit_fields};
+use crate::http::header::{list_members, repeatable_lines};
 use crate::http::server::Refusal;
 use crate::http::{Body, Buffered};
 
@@ -66,9 +66,8 @@ impl SharedResponse {
         let made_for = ignored.iter().filter(varies_on).map(|name| (name.clone(), lines(name)));
         let made_for: Vec<_> = made_for.collect();
 
-        let mut headers = headers.clone();
-        remove_hop_by_hop(&mut headers);
-        remove_rate_limit_fields(&mut headers);
+        let mut headers: HeaderMap =
+            repeatable_lines(headers).map(|(name, value)| (name.clone(), value.clone())).collect();
         for (name, value) in asked_with.iter().filter(|(name, _)| !describes_message(name)) {
             // An echo of one caller's request id is not for the others.
             if headers.get(name) == Some(value) && made_for.iter().all(|(same, _)| same != name) {
