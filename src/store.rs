@@ -71,7 +71,7 @@ impl<T> StoreFuture<T> {
                 let (Poll::Pending, Some((sleep, limit))) = (&answer, deadline) else {
                     return answer;
                 };
-                ready!(sleep.poll_elapsed(cx));
+                ready!(sleep.poll_overdue(cx));
                 Poll::Ready(Err(StoreError::timed_out(*limit)))
             }
         }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 
-use super::source::{Counter, system_timer, system_wall_time};
+use super::source::{Counter, early_system_timer, system_timer, system_wall_time};
 use super::{Instant, Sleep, TimeSource, Timer, saturating_nanos};
 
 /// A handle to a source of time and sleeps. Clones are cheap and read the same time.
@@ -88,6 +88,14 @@ impl Clock {
         match &self.0 {
             Source::System(_) => system_timer(duration),
             Source::Custom(custom) => custom.time.timer(duration),
+        }
+    }
+
+    /// A timer that is cheap to set, and that may fire well before its time.
+    pub(super) fn early_timer(&self, duration: Duration) -> Timer {
+        match &self.0 {
+            Source::System(_) => early_system_timer(duration),
+            Source::Custom(_) => self.timer(duration),
         }
     }
 

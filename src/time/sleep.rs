@@ -1,5 +1,6 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use super::{Clock, Instant, Timer};
 
@@ -34,17 +35,27 @@ impl Sleep {
     }
 
     pub(crate) fn poll_elapsed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.poll_with(Clock::timer, cx)
+    }
+
+    /// For a deadline that is seldom reached. It ends at the same time and costs far less to set,
+    /// but may wake its task before then.
+    pub(crate) fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.poll_with(Clock::early_timer, cx)
+    }
+
+    fn poll_with(&mut self, set: fn(&Clock, Duration) -> Timer, cx: &mut Context<'_>) -> Poll<()> {
         if self.deadline == Instant::NEVER {
             return Poll::Pending;
         }
-        // A timer can fire a little early by this clock, so the clock has the last word.
+        // A timer can fire early by this clock, so the clock has the last word.
         loop {
             let left = self.deadline - self.clock.now();
             if left.is_zero() {
                 self.timer = None;
                 return Poll::Ready(());
             }
-            let timer = self.timer.get_or_insert_with(|| self.clock.timer(left));
+            let timer = self.timer.get_or_insert_with(|| set(&self.clock, left));
             ready!(Pin::new(timer).poll(cx));
             self.timer = None;
         }

@@ -1,6 +1,7 @@
 //! The stores. Those across a network run against real servers, which the tests start.
 
 mod broken_stores;
+mod deadlines;
 mod faulty_store;
 mod support;
 
