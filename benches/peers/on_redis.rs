@@ -33,6 +33,13 @@ const COUNTER: &str = "
     if count == 1 then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
     return count";
 
+/// The three commands that an exact bucket needs, with no arithmetic between them.
+const COMMANDS: &str = "
+    redis.call('TIME')
+    redis.call('GET', KEYS[1])
+    redis.call('SET', KEYS[1], KEYS[1], 'PX', ARGV[1])
+    return 1";
+
 fn decisions(in_flight: usize) -> Comparison {
     let (redis, runtime, clients) = (Redis::start(), runtime(), addresses(CALLS as u32));
     let connection = runtime.block_on(redis.connect());
@@ -42,12 +49,14 @@ fn decisions(in_flight: usize) -> Comparison {
         .build()
         .layer(service_fn(|_| ready(Ok::<_, Infallible>(()))));
     let admit = async |client: &IpAddr| ours.clone().oneshot(*client).await.unwrap();
-    let counter = Script::new(COUNTER);
-    let count = async |client: &IpAddr| {
-        let mut call = counter.key(format!("counter:{client}"));
+    let (counter, commands) = (Script::new(COUNTER), Script::new(COMMANDS));
+    let run = async |script: &Script, prefix: &str, client: &IpAddr| {
+        let mut call = script.key(format!("{prefix}:{client}"));
         let count: u64 = call.arg(60_000).invoke_async(&mut connection.clone()).await.unwrap();
         assert!(count <= quotas().0.burst());
     };
+    let count = |client| run(&counter, "counter", client);
+    let only_commands = |client| run(&commands, "commands", client);
     // The first call of each loads its script.
     runtime.block_on(admit(&clients[0]));
     runtime.block_on(count(&clients[0]));
@@ -61,8 +70,11 @@ fn decisions(in_flight: usize) -> Comparison {
             ("ours", &mut || {
                 our_cost.of(CALLS, || throughput(&runtime, in_flight, clients.iter().map(admit)))
             }),
-            ("a counter script", &mut || {
+            ("counter script", &mut || {
                 peer_cost.of(CALLS, || throughput(&runtime, in_flight, clients.iter().map(count)))
+            }),
+            ("only TIME, GET and SET", &mut || {
+                throughput(&runtime, in_flight, clients.iter().map(only_commands))
             }),
         ],
     )
