@@ -8,6 +8,7 @@
 #[cfg(feature = "http")]
 mod charges;
 mod chart;
+mod events;
 mod flights;
 mod harness;
 #[cfg(feature = "http")]
@@ -38,6 +39,7 @@ const GROUPS: &[&[Row]] = &[
     flights::ROWS,
     #[cfg(feature = "http")]
     idempotency::ROWS,
+    events::ROWS,
     #[cfg(all(feature = "http", feature = "redis-1"))]
     on_redis::ROWS,
     #[cfg(all(feature = "http", feature = "sqlx-0_9"))]
