@@ -178,8 +178,12 @@ fn decode(mut bytes: Bytes) -> Result<Decoded, BoxError> {
 }
 
 fn take_text(bytes: &mut Bytes) -> Result<Bytes, BoxError> {
+    take_length(bytes).map(|length| bytes.split_to(length))
+}
+
+fn take_length(bytes: &mut Bytes) -> Result<usize, BoxError> {
     match usize::try_from(bytes.try_get_u64()?) {
-        Ok(length) if length <= bytes.len() => Ok(bytes.split_to(length)),
+        Ok(length) if length <= bytes.len() => Ok(length),
         _ => Err("the response is cut short".into()),
     }
 }
@@ -189,7 +193,9 @@ fn take_fields(bytes: &mut Bytes) -> Result<HeaderMap, BoxError> {
     // With room for the replay marker, and no more than a corrupt count should be trusted with.
     let mut fields = HeaderMap::with_capacity(count.min(64) as usize + 1);
     for _ in 0..count {
-        let name = HeaderName::from_lowercase(&take_text(bytes)?)?;
+        let length = take_length(bytes)?;
+        let name = HeaderName::from_lowercase(&bytes[..length])?;
+        bytes.advance(length);
         fields.try_append(name, HeaderValue::from_maybe_shared(take_text(bytes)?)?)?;
     }
     Ok(fields)

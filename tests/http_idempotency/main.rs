@@ -2,6 +2,7 @@
 #![cfg(feature = "http")]
 
 mod bodies;
+mod cost;
 mod format;
 mod keys;
 mod outcomes;

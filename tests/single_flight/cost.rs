@@ -83,3 +83,20 @@ fn a_burst_of_keys_leaves_no_large_table_behind() {
     let burst = || drop((0..20_000).map(|key| call_now(&mut service, key)).collect::<Vec<_>>());
     assert_eq!(measure(burst).bytes_current, 0);
 }
+
+#[test]
+fn closures_that_wait_are_polled_twice_and_allocate_only_as_their_table_doubles() {
+    let executor = MiniExecutor::new();
+    let group = tower_steady::single_flight::FlightGroup::builder().clock(executor.clock()).build();
+    let call = || {
+        let sleep = executor.clock().sleep(ms(50));
+        executor.spawn(group.run("a", async || {
+            sleep.await;
+            io::Result::Ok(1)
+        }))
+    };
+    let calls: Vec<_> = (0..2_000).map(|_| call()).collect();
+    let allocations = measure(|| assert_eq!(executor.run(), 2_000));
+    assert!(calls.iter().all(|call| call.polls() == 2));
+    assert!(allocations.count_total < 60, "{allocations:?}");
+}

@@ -125,6 +125,34 @@ fn a_call_that_arrives_as_the_flight_ends_shares_it_or_starts_another() {
 }
 
 #[test]
+fn a_call_that_joins_with_its_waker_as_the_work_fails_takes_over() {
+    model(4, |world| {
+        let first = world.started(Err(0));
+        // Only once a waiter has set the flight's alarm can another wait without a poll.
+        let mut idle = Context::from_waker(Waker::noop());
+        assert!(world.join().poll_turn(&mut idle).is_pending());
+        let other = world.clone();
+        let late = thread::spawn(move || {
+            let mut joined = None;
+            let member = block_on(poll_fn(|cx| match joined.take() {
+                Some(member) => Poll::Ready(member),
+                None => match other.flights.clone().join_with(Key::new("key"), Some(cx.waker())) {
+                    Ok((member, true)) => {
+                        joined = Some(member);
+                        Poll::Pending
+                    }
+                    joined => Poll::Ready(joined.unwrap().0),
+                },
+            }));
+            other.finish(member, Ok(1))
+        });
+
+        assert_eq!(world.finish(first, Err(0)), Err(0));
+        assert_eq!(late.join().unwrap(), Ok(1));
+    });
+}
+
+#[test]
 fn a_call_that_arrives_as_the_last_member_leaves_is_not_stranded() {
     model(4, |world| {
         let first = world.started(Ok(0));

@@ -256,6 +256,7 @@ impl<T> State<T> {
         self.stage = value.map_or(Stage::Vacant, Stage::Landed);
         if self.is_over() {
             effects.closed = true;
+            effects.wake.reserve_exact(self.waiters);
             effects.wake.extend(self.seats.take_wakers());
         } else {
             self.summon(effects);

@@ -88,7 +88,8 @@ pub(super) fn read_key(
 fn read_line(line: &HeaderValue) -> Result<HeaderValue, &'static str> {
     const NOT_ASCII: &str = "must be printable ASCII";
     let text = line.as_bytes().trim_ascii();
-    if !text.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+    // With no early exit, the bytes are checked many at a time.
+    if !text.iter().fold(true, |all, byte| all & (b' '..=b'~').contains(byte)) {
         return Err(NOT_ASCII);
     }
     let key = if text.starts_with(b"\"") {
