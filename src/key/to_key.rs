@@ -17,6 +17,8 @@ use super::{Key, KeyWriter};
 /// | IP addresses | the 4 or 16 octets; an IPv4-mapped address is its IPv4 form |
 /// | tuples | those of each member, in order |
 /// | references and smart pointers | those of the value |
+///
+/// For a UUID use `into_bytes()` or its text, and keep to one: they are different keys.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be used as a key",
     note = "use text, bytes (a UUID's `into_bytes()`), an integer, an IP address or a tuple of \
