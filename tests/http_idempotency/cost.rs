@@ -33,6 +33,9 @@ fn a_credential_a_uuid_and_the_filtering_of_headers_allocate_nothing() {
     };
     // Some calls also grow a table.
     let [first, replay] = [(); 2].map(|()| (0..100).map(&mut allocations).min().unwrap());
-    assert_eq!(replay, 5, "the request, its body, its key, and two for the response's headers");
-    assert_eq!(first, 13, "the handler's two, three to give it the key, and eight of our own");
+    assert_eq!(
+        replay, 6,
+        "the call, the request, its body, its key, and two for the response's headers"
+    );
+    assert_eq!(first, 14, "the handler's two, three to give it the key, and nine of our own");
 }

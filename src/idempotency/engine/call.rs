@@ -84,6 +84,7 @@ where
     J: Job<V, Output = O>,
 {
     /// A call whose work is dropped with it.
+    #[inline]
     pub(crate) fn new(
         engine: Arc<Engine<V>>,
         key: Key,
@@ -95,6 +96,7 @@ where
     }
 
     /// Lets the engine's spawner finish the work if this call is dropped.
+    #[inline]
     pub(crate) fn detachable(mut self) -> Self
     where
         J: Send + 'static,
@@ -299,10 +301,12 @@ where
 }
 
 impl<V: Clone + Send + 'static, W, J, O> Call<V, W, J, O> {
+    #[inline]
     fn take_state(&mut self) -> State<V, J, O> {
         std::mem::replace(&mut self.state, State::Over)
     }
 
+    #[inline]
     fn take_attempt(&mut self) -> Attempt<V> {
         self.attempt.take().expect("a call settles once")
     }

@@ -37,10 +37,11 @@ pin_project! {
     }
 }
 
-#[allow(clippy::large_enum_variant, reason = "a box would cost every call an allocation")]
+/// The large parts are boxed: a router moves the future many times, and copying them along costs
+/// more than allocating them.
 enum State<S, B, R: HttpBody, E, F> {
     Reading(Box<Keyed<S>>, Key, ReadBody<B>),
-    Calling(HandlerCall<S, B, R, E, F>),
+    Calling(Box<HandlerCall<S, B, R, E, F>>),
     Invalid(Refusal),
     Over,
 }
@@ -86,7 +87,7 @@ where
                     };
                     if let State::Reading(request, key, _) = std::mem::replace(state, State::Over) {
                         *state = match handler(request, key, body, shared) {
-                            Ok(call) => State::Calling(call.detachable()),
+                            Ok(call) => State::Calling(Box::new(call.detachable())),
                             Err(refusal) => State::Invalid(refusal),
                         };
                     }
@@ -108,6 +109,7 @@ where
     }
 }
 
+#[inline]
 fn handler<S, B, R>(
     request: Box<Keyed<S>>,
     key: Key,

@@ -17,8 +17,7 @@ use crate::http::{Body, Buffered, Buffering, ReadBody, StoredResponse};
 use crate::idempotency::engine::{Ending, Job, Judged, ReadyService, Work};
 use crate::idempotency::{Claim, Run, Verdict};
 
-/// A request with a key, less its body. It is boxed: a router moves the future many times, and
-/// copying this along costs more than allocating it.
+/// A request with a key, less its body.
 pub(super) struct Keyed<S> {
     pub(super) inner: ReadyService<S>,
     pub(super) head: request::Parts,
