@@ -64,11 +64,11 @@ pub(crate) fn draw(bars: &[Bar]) -> String {
         let top = PLOT_TOP + ROW_HEIGHT * index as f64;
         let (middle, baseline) = (top + ROW_HEIGHT / 2.0, top + 18.0);
         let (end, mark, colour) = (x(ratio), x(target), if ratio >= target { MET } else { MISSED });
-        let (mark_top, figure) = (top + 2.0, end.max(mark) + 7.0);
+        let (mark_top, figure) = (top + 2.0, WIDTH - 16.0);
         svg += &format!(
             r##"<text x="16" y="{baseline}">{row}</text><text x="156" y="{baseline}" fill="#666">{peer}</text>
 <path d="M{PLOT_LEFT} {middle}H{end}" stroke="{colour}" stroke-width="16"/><path d="M{mark} {mark_top}v22" stroke="#111" stroke-width="2.5"/>
-<text x="{figure}" y="{baseline}">{ratio:.2}</text>
+<text x="{figure}" y="{baseline}" text-anchor="end">{ratio:.2}</text>
 "##
         );
     }

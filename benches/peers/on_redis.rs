@@ -37,7 +37,7 @@ const COUNTER: &str = "
 const COMMANDS: &str = "
     redis.call('TIME')
     redis.call('GET', KEYS[1])
-    redis.call('SET', KEYS[1], KEYS[1], 'PX', ARGV[1])
+    redis.call('PSETEX', KEYS[1], ARGV[1], KEYS[1])
     return 1";
 
 fn decisions(in_flight: usize) -> Comparison {
@@ -73,7 +73,7 @@ fn decisions(in_flight: usize) -> Comparison {
             ("counter script", &mut || {
                 peer_cost.of(CALLS, || throughput(&runtime, in_flight, clients.iter().map(count)))
             }),
-            ("only TIME, GET and SET", &mut || {
+            ("only TIME, GET and PSETEX", &mut || {
                 throughput(&runtime, in_flight, clients.iter().map(only_commands))
             }),
         ],

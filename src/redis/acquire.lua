@@ -8,26 +8,37 @@
 -- ARGV[i]: the rate, the burst and the cost for KEYS[i].
 -- Reply, for each check: whether it fits, the whole tokens in use, and the progress.
 local HALF, BUCKET = 4294967296, '<BdI4I4ddd'
-local pack, unpack, floor = struct.pack, struct.unpack, math.floor
+local call, pack, unpack, count = redis.call, struct.pack, struct.unpack, #KEYS
 
-local time = redis.call('TIME')
+local time = call('TIME')
 local now = time[1] * 1000000 + time[2]
-local admitted, buckets = true, {}
+local admitted = true
+-- The bucket in hand. The earlier ones wait in a linked list, so that one check makes no table.
+local high, low, progress, tokens, period, cost_high, cost_low, fits, changed, earlier
 
-for i = 1, #KEYS do
-  local tokens, period, burst_low, burst_high, cost_low, cost_high = unpack('<ddI4I4I4I4', ARGV[i])
-  local high, low, progress, changed = 0, 0, 0, false
-  local stored = redis.call('GET', KEYS[i])
+for i = 1, count do
+  if i > 1 then
+    earlier = { high, low, progress, tokens, period, cost_high, cost_low, fits, changed, earlier }
+  end
+  local burst_low, burst_high
+  tokens, period, burst_low, burst_high, cost_low, cost_high = unpack('<ddI4I4I4I4', ARGV[i])
+  high, low, progress, changed = 0, 0, 0, false
+  local stored = call('GET', KEYS[i])
   if stored then
-    if #stored ~= 41 or stored:byte() ~= 1 then
+    local format, at, old_tokens, old_period
+    if #stored == 41 then
+      format, at, low, high, progress, old_tokens, old_period = unpack(BUCKET, stored)
+    end
+    if format ~= 1 then
       return redis.error_reply('UNREADABLE the bucket is not in format 1')
     end
-    local _, at, old_tokens, old_period
-    _, at, low, high, progress, old_tokens, old_period = unpack(BUCKET, stored)
     if now > at then
       local credit = progress + (now - at) * old_tokens
-      progress = math.fmod(credit, old_period)
-      low = low - floor((credit - progress) / old_period + 0.5)
+      progress = credit
+      if credit >= old_period then
+        progress = math.fmod(credit, old_period)
+        low = low - math.floor((credit - progress) / old_period + 0.5)
+      end
     end
     if high * HALF + low <= 0 then
       high, low, progress = 0, 0, 0
@@ -40,26 +51,27 @@ for i = 1, #KEYS do
       changed = now < at
     end
   end
-  local fits = (high + cost_high - burst_high) * HALF + (low + cost_low - burst_low) <= 0
+  fits = (high + cost_high - burst_high) * HALF + (low + cost_low - burst_low) <= 0
   admitted = admitted and fits
-  buckets[i] = { high, low, progress, tokens, period, cost_high, cost_low, fits, changed }
 end
 
 local reply = ''
-for i = 1, #KEYS do
-  local bucket = buckets[i]
-  local high, low, progress, tokens, period = bucket[1], bucket[2], bucket[3], bucket[4], bucket[5]
-  local changed = bucket[9]
-  if admitted and bucket[6] + bucket[7] > 0 then
-    high, low, changed = high + bucket[6], low + bucket[7], true
+for i = count, 1, -1 do
+  if i < count then
+    local b = earlier
+    high, low, progress, tokens, period = b[1], b[2], b[3], b[4], b[5]
+    cost_high, cost_low, fits, changed, earlier = b[6], b[7], b[8], b[9], b[10]
   end
-  high, low = high + floor(low / HALF), low % HALF
+  if admitted and cost_high + cost_low > 0 then
+    high, low, changed = high + cost_high, low + cost_low, true
+  end
+  high, low = high + (low - low % HALF) / HALF, low % HALF
   if changed then
     -- Two more milliseconds cover the rounding here and that of Redis's own clock.
     local full_in = ((high * HALF + low) * period - progress) / tokens / 1000 + 2
     local value = pack(BUCKET, 1, now, low, high, progress, tokens, period)
-    redis.call('SET', KEYS[i], value, 'PX', string.format('%d', full_in < 1e15 and full_in or 1e15))
+    call('PSETEX', KEYS[i], string.format('%d', full_in < 1e15 and full_in or 1e15), value)
   end
-  reply = reply .. pack('<BI4I4d', bucket[8] and 1 or 0, low, high, progress)
+  reply = pack('<BI4I4d', fits and 1 or 0, low, high, progress) .. reply
 end
 return reply

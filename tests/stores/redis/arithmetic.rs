@@ -20,10 +20,10 @@ const SCRIPT: &str = include_str!("../../../src/redis/acquire.lua");
 /// Goes before the script, and makes time and expiry follow the key `now`.
 const VIRTUAL_TIME: &str = "
     local real, now = redis, tonumber(redis.call('GET', 'now'))
-    local redis = { call = function(command, key, value, _, millis)
+    local redis = { call = function(command, key, millis, value)
       if command == 'TIME' then
         return { math.floor(now / 1e6), now % 1e6 }
-      elseif command == 'SET' then
+      elseif command == 'PSETEX' then
         assert(tonumber(millis) >= 1)
         return real.call('HSET', key, 'value', value, 'until', math.floor(now / 1000) + millis)
       end
