@@ -24,7 +24,7 @@ async fn a_decision_is_one_round_trip_for_all_its_rules() {
     assert!(!store.acquire(&rules).await.unwrap().is_admitted());
     assert!(store.acquire(&[]).await.unwrap().is_admitted());
     assert_eq!(proxy.requests() - before, 2);
-    assert_eq!(redis.calls("set"), 1 + 3, "a refusal writes nothing");
+    assert_eq!(redis.calls("psetex"), 1 + 3, "a refusal writes nothing");
 }
 
 #[tokio::test]
