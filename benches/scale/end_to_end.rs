@@ -13,7 +13,7 @@ use tower_steady::rate_limit::Quota;
 
 use crate::wrk::{self, Figures, Load};
 
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 30;
 
 pub(crate) fn run() -> Result<(), BoxError> {
     wrk::require()?;
@@ -53,9 +53,10 @@ pub(crate) fn run() -> Result<(), BoxError> {
             rounds.iter().zip(bare).map(|(a, b)| 100.0 * (1.0 - a.per_second / b.per_second));
         let [low, loss, high] = quartiles(losses);
         println!(
-            "end-to-end     {name}: {:.0} requests a second, p99 {:.0} µs; \
+            "end-to-end     {name}: {:.0} requests a second ({:.0} at best), p99 {:.0} µs; \
              half the rounds lost {low:.1}% to {high:.1}%; loss={loss:.1}%",
             quartiles(rounds.iter().map(|round| round.per_second))[1],
+            rounds.iter().map(|round| round.per_second).fold(0.0, f64::max),
             quartiles(rounds.iter().map(|round| round.p99_micros))[1],
         );
     }

@@ -1,6 +1,6 @@
 //! How the crate holds up at sizes that tests do not reach.
 //!
-//! `cargo bench --bench scale` runs them all, in about three minutes; `cargo bench --bench scale --
+//! `cargo bench --bench scale` runs them all, in about four minutes; `cargo bench --bench scale --
 //! waiters` runs those whose names contain the word. `overload` and `end-to-end` need `wrk`.
 
 #[cfg(feature = "http")]

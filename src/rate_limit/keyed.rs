@@ -76,7 +76,7 @@ impl KeyedLimiter {
     /// # Errors
     ///
     /// As for [`try_acquire_n`](Self::try_acquire_n).
-    #[inline]
+    #[inline(always)] // The cost, and often the kind of key, are then known.
     pub fn try_acquire_with(
         &self,
         key: impl ToKey,

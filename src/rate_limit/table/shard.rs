@@ -56,11 +56,12 @@ impl Entry {
 }
 
 /// The buckets under one lock.
+#[repr(C)] // What the usual call reads comes first, on the cache line of the lock.
 pub(super) struct Shard {
     entries: HashTable<Entry>,
-    rates: Rates,
     /// The latest instant seen. A caller's own may be older than a change that it finds here.
     now: Instant,
+    rates: Rates,
     /// The slot at which the next sweep or sample starts.
     cursor: usize,
 }
