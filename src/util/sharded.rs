@@ -1,6 +1,6 @@
 use std::hash::Hash;
 
-use super::sync::{Mutex, MutexGuard};
+use super::sync::{Mutex, MutexGuard, spin_loop};
 use crate::time::Clock;
 
 /// State split over many locks by the hash of a key, so that unrelated keys do not contend.
@@ -14,6 +14,13 @@ pub(crate) struct Sharded<T> {
 /// On a cache line of its own, so that two locks never share one.
 #[repr(align(64))]
 struct Shard<T>(Mutex<T>);
+
+/// After a lost race, standing back lets the winner keep the cache line for a few more calls.
+#[cold]
+pub(crate) fn stand_back() {
+    const SPINS: u32 = if cfg!(test) { 0 } else { 32 };
+    (0..SPINS).for_each(|_| spin_loop());
+}
 
 impl<T> Sharded<T> {
     /// `count` is at least 1. The hasher's keys are drawn from `clock`.
@@ -44,7 +51,14 @@ impl<T> Sharded<T> {
     /// To hold several shards at once, lock them in ascending order of index.
     #[inline]
     pub(crate) fn lock_index(&self, index: usize) -> MutexGuard<'_, T> {
-        self.shards[index].0.lock()
+        let Shard(shard) = &self.shards[index];
+        // loom's lock has no cache line to fight over.
+        #[cfg(not(test))]
+        match shard.try_lock() {
+            Some(guard) => return guard,
+            None => stand_back(),
+        }
+        shard.lock()
     }
 
     pub(crate) fn shard_count(&self) -> usize {

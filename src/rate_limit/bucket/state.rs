@@ -11,8 +11,8 @@ use crate::rate_limit::level::{Grant, Level};
 use crate::rate_limit::queue::Tokens;
 use crate::rate_limit::quota::Rate;
 use crate::time::{Instant, saturating_nanos};
+use crate::util::stand_back;
 use crate::util::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::util::sync::spin_loop;
 
 /// On a cache line of its own, so that writing it does not evict the settings beside it.
 #[derive(Debug)]
@@ -31,13 +31,6 @@ enum FullAt {
         interval: u64,
     },
     Units(AtomicU128),
-}
-
-/// After a lost race, standing back lets the winner keep the cache line for a few more calls.
-#[cold]
-fn stand_back() {
-    const SPINS: u32 = if cfg!(test) { 0 } else { 32 };
-    (0..SPINS).for_each(|_| spin_loop());
 }
 
 impl State {
