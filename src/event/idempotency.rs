@@ -63,8 +63,8 @@ pub enum IdempotencyEvent<'a> {
         /// How it failed.
         error: &'a StoreError,
     },
-    /// The layer gave up writing a completion or a release. If the key was claimed, it will read
-    /// as abandoned.
+    /// The layer gave up writing the completion or the release of a key that it held, which will
+    /// read as abandoned.
     #[non_exhaustive]
     NotRecorded {},
     /// The memory store has reached 80% of a bound. It is reported again after a fall to 70%.

@@ -43,8 +43,8 @@ use crate::util::opaque_debug;
 /// [`Unreadable`]: crate::error::StoreErrorKind::Unreadable
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an idempotency store for values of type `{V}`",
-    note = "`MemoryStore` keeps any value that is `Clone + Send`; a network store needs the value \
-            to implement `StoredValue`, which `Json<T>` does for serde types"
+    note = "`idempotency::MemoryStore` keeps any value that is `Clone + Send`; a network store \
+            needs the value to implement `StoredValue`, which `Json<T>` does for serde types"
 )]
 pub trait IdempotencyStore<V>: Send + Sync + 'static {
     /// Takes the key if it is free, and answers with the record as it is afterwards.

@@ -19,7 +19,7 @@ use tower_steady::timeout::{Timeout, TimeoutLayer};
 
 use crate::support::ms;
 
-type WholeStack<S> = Remember<IdempotencyKey<Retry<Pace<Timeout<BufferResponse<S>>>>>>;
+type WholeStack<S> = Remember<SetIdempotencyKey<Retry<Pace<Timeout<BufferResponse<S>>>>>>;
 
 fn whole_stack<S>(inner: S) -> WholeStack<S> {
     let layers = (

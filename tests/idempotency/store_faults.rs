@@ -18,7 +18,7 @@ fn a_store_that_is_down_refuses_and_the_work_does_not_run() {
     rig.store.begin_outage(StoreFault::Fail);
     assert_eq!(store_error(rig.send(&layer, "a")), StoreErrorKind::Unavailable);
     let failed = "store_failed reason=unavailable";
-    let events = [failed, "refused reason=store", failed, failed, failed, "not_recorded"];
+    let events = [failed, "refused reason=store", failed, failed, failed];
     assert_eq!(
         (rig.log.take(), rig.executor.elapsed()),
         (events.map(String::from).into(), ms(150))

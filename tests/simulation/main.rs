@@ -69,6 +69,7 @@ const EXPECTED: &[&str] = &[
 ];
 
 /// Writes past the test harness, which would hold the output back until the end.
+#[expect(clippy::explicit_write, reason = "`eprintln!` is what the harness captures")]
 fn show(text: impl std::fmt::Display) {
     writeln!(std::io::stderr(), "{text}").unwrap();
 }

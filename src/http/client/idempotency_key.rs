@@ -42,10 +42,10 @@ impl Default for IdempotencyKeyLayer {
 }
 
 impl<S> Layer<S> for IdempotencyKeyLayer {
-    type Service = IdempotencyKey<S>;
+    type Service = SetIdempotencyKey<S>;
 
-    fn layer(&self, inner: S) -> IdempotencyKey<S> {
-        IdempotencyKey { inner, settings: self.settings.clone() }
+    fn layer(&self, inner: S) -> SetIdempotencyKey<S> {
+        SetIdempotencyKey { inner, settings: self.settings.clone() }
     }
 }
 
@@ -96,16 +96,16 @@ impl IdempotencyKeyBuilder {
 
 /// The service that [`IdempotencyKeyLayer`] makes.
 #[derive(Clone, Debug)]
-pub struct IdempotencyKey<S> {
+pub struct SetIdempotencyKey<S> {
     inner: S,
     settings: IdempotencyKeyBuilder,
 }
 
-impl<S> IdempotencyKey<S> {
+impl<S> SetIdempotencyKey<S> {
     inner_accessors!(S);
 }
 
-impl<S: Service<Request<B>>, B> Service<Request<B>> for IdempotencyKey<S> {
+impl<S: Service<Request<B>>, B> Service<Request<B>> for SetIdempotencyKey<S> {
     type Response = S::Response;
     type Error = S::Error;
     type Future = S::Future;

@@ -216,8 +216,9 @@ impl<V: Clone + Send + 'static> Settle<V> {
     }
 
     fn report_unrecorded(&self) {
-        // A lease that runs out says "abandoned" just as well.
-        if !matches!(self.ending, Ending::Unknown) {
+        // A lease that runs out says "abandoned" just as well. And in an outage every refused call
+        // fails to release, though nothing ran and its claim most likely never arrived.
+        if !self.unused && !matches!(self.ending, Ending::Unknown) {
             self.attempt.engine.emit(IdempotencyEvent::NotRecorded {});
         }
     }
