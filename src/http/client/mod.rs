@@ -61,7 +61,7 @@ mod server_delay;
 use http::{HeaderMap, HeaderName};
 
 pub use buffer_response::{BufferResponse, BufferResponseFuture, BufferResponseLayer};
-pub use idempotency_key::{SetIdempotencyKey, IdempotencyKeyBuilder, IdempotencyKeyLayer};
+pub use idempotency_key::{IdempotencyKeyBuilder, IdempotencyKeyLayer, SetIdempotencyKey};
 pub use pace::{Pace, PaceBuilder, PaceFuture, PaceLayer};
 pub use remember::{Remember, RememberBuilder, RememberFuture, RememberLayer};
 pub use retry::{
