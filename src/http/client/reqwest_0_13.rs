@@ -1,6 +1,24 @@
 //! The request and response types of reqwest 0.13, at both ends of a stack of `http` layers.
 //!
-//! See [`ReqwestLayer`] for an example. Each major version of reqwest has a module of its own.
+//! Each major version of reqwest has a module of its own.
+//!
+//! ```no_run
+//! use tower::{BoxError, ServiceBuilder, ServiceExt};
+//! use tower_steady::http::client::reqwest_0_13::{ReqwestLayer, ReqwestTransport};
+//! use tower_steady::http::client::{IdempotencyKeyLayer, RetryLayer};
+//! use tower_steady::retry::RetryPolicy;
+//!
+//! async fn charge(client: reqwest::Client) -> Result<String, BoxError> {
+//!     let api = ServiceBuilder::new()
+//!         .layer(ReqwestLayer::new())
+//!         .layer(IdempotencyKeyLayer::new())
+//!         .layer(RetryLayer::new(RetryPolicy::new()))
+//!         .service(ReqwestTransport::new(client.clone()));
+//!
+//!     let request = client.post("http://127.0.0.1:3000/v1/charges").body("amount=5").build()?;
+//!     Ok(api.oneshot(request).await?.text().await?)
+//! }
+//! ```
 
 use std::error::Error;
 use std::fmt;
@@ -18,25 +36,8 @@ use crate::util::{inner_accessors, opaque_debug};
 
 /// The outermost layer of a stack that ends in a [`ReqwestTransport`]. It takes a
 /// `reqwest::Request` and gives a `reqwest::Response`, whose `url()` and per-request timeout work
-/// as usual. A `reqwest::Error` comes back inside a `BoxError`.
-///
-/// ```no_run
-/// use tower::{BoxError, ServiceBuilder, ServiceExt};
-/// use tower_steady::http::client::reqwest_0_13::{ReqwestLayer, ReqwestTransport};
-/// use tower_steady::http::client::{IdempotencyKeyLayer, RetryLayer};
-/// use tower_steady::retry::RetryPolicy;
-///
-/// async fn charge(client: reqwest::Client) -> Result<String, BoxError> {
-///     let api = ServiceBuilder::new()
-///         .layer(ReqwestLayer::new())
-///         .layer(IdempotencyKeyLayer::new())
-///         .layer(RetryLayer::new(RetryPolicy::new()))
-///         .service(ReqwestTransport::new(client.clone()));
-///
-///     let request = client.post("http://127.0.0.1:3000/v1/charges").body("amount=5").build()?;
-///     Ok(api.oneshot(request).await?.text().await?)
-/// }
-/// ```
+/// as usual. A `reqwest::Error` comes back inside a `BoxError`. See the [module](self) for an
+/// example.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ReqwestLayer;
