@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 
-use super::source::{Counter, early_system_timer, system_timer, system_wall_time};
+use super::shared_timer::SharedTimer;
+use super::source::{Counter, system_timer, system_wall_time};
 use super::{Instant, Sleep, TimeSource, Timer, saturating_nanos};
 
 /// A handle to a source of time and sleeps. Clones are cheap and read the same time.
@@ -91,11 +92,11 @@ impl Clock {
         }
     }
 
-    /// A timer that is cheap to set, and that may fire well before its time.
-    pub(super) fn early_timer(&self, duration: Duration) -> Timer {
+    /// Only the system clock has these: other runtimes' timers are cheap to set.
+    pub(super) fn shared_timer(&self, duration: Duration, now: Instant) -> Option<SharedTimer> {
         match &self.0 {
-            Source::System(_) => early_system_timer(duration),
-            Source::Custom(_) => self.timer(duration),
+            Source::System(_) => SharedTimer::within(duration, now),
+            Source::Custom(_) => None,
         }
     }
 

@@ -17,6 +17,7 @@
 
 mod clock;
 mod instant;
+mod shared_timer;
 mod sleep;
 mod source;
 

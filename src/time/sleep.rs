@@ -1,7 +1,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
+use super::shared_timer::SharedTimer;
 use super::{Clock, Instant, Timer};
 
 /// A future that completes at a deadline, and never before it on its own clock.
@@ -12,7 +12,13 @@ use super::{Clock, Instant, Timer};
 pub struct Sleep {
     clock: Clock,
     deadline: Instant,
-    timer: Option<Timer>,
+    timer: Option<Running>,
+}
+
+#[derive(Debug)]
+enum Running {
+    Own(Timer),
+    Shared(SharedTimer),
 }
 
 impl Sleep {
@@ -35,29 +41,36 @@ impl Sleep {
     }
 
     pub(crate) fn poll_elapsed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.poll_with(Clock::timer, cx)
+        self.poll_with(false, cx)
     }
 
     /// For a deadline that is seldom reached. It ends at the same time and costs far less to set,
-    /// but may wake its task before then.
+    /// but may wake its task once before then.
     pub(crate) fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.poll_with(Clock::early_timer, cx)
+        self.poll_with(true, cx)
     }
 
-    fn poll_with(&mut self, set: fn(&Clock, Duration) -> Timer, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_with(&mut self, mut may_share: bool, cx: &mut Context<'_>) -> Poll<()> {
         if self.deadline == Instant::NEVER {
             return Poll::Pending;
         }
         // A timer can fire early by this clock, so the clock has the last word.
         loop {
-            let left = self.deadline - self.clock.now();
+            let now = self.clock.now();
+            let left = self.deadline - now;
             if left.is_zero() {
                 self.timer = None;
                 return Poll::Ready(());
             }
-            let timer = self.timer.get_or_insert_with(|| set(&self.clock, left));
-            ready!(Pin::new(timer).poll(cx));
-            self.timer = None;
+            let timer = self.timer.get_or_insert_with(|| {
+                let shared = may_share.then(|| self.clock.shared_timer(left, now)).flatten();
+                shared.map_or_else(|| Running::Own(self.clock.timer(left)), Running::Shared)
+            });
+            ready!(match timer {
+                Running::Own(timer) => Pin::new(timer).poll(cx),
+                Running::Shared(timer) => timer.poll(cx),
+            });
+            (self.timer, may_share) = (None, false);
         }
     }
 }

@@ -1,6 +1,5 @@
 #![expect(clippy::disallowed_methods, reason = "the one place that reads real time")]
 
-use std::cell::Cell;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::LazyLock;
@@ -9,10 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_timer::Delay;
 use futures_util::FutureExt;
-use futures_util::future::Shared;
 use sync_wrapper::SyncWrapper;
-
-use super::Instant;
 
 /// Time and timers from a runtime of your choice. Pass it to [`Clock::custom`](super::Clock::custom).
 ///
@@ -97,25 +93,6 @@ impl Counter {
 
 pub(super) fn system_timer(duration: Duration) -> Timer {
     Timer::new(Delay::new(duration))
-}
-
-/// Like [`system_timer`], but it may fire when half of `duration` has passed.
-///
-/// Setting or dropping a `Delay` wakes the timer's thread, which costs more than a call to Redis
-/// does. So the timers that one thread sets at about the same time share a `Delay`.
-pub(super) fn early_system_timer(duration: Duration) -> Timer {
-    thread_local! {
-        static LATEST: Cell<Option<(Instant, Shared<Delay>)>> = const { Cell::new(None) };
-    }
-    let now = Instant::from_nanos(Counter::shared().nanos());
-    let shared = LATEST.try_with(|latest| {
-        let suits = |(due, _): &(Instant, _)| (duration / 2..=duration).contains(&(*due - now));
-        let new = || (now + duration, Delay::new(duration).shared());
-        let (due, delay) = latest.take().filter(suits).unwrap_or_else(new);
-        latest.set(Some((due, delay.clone())));
-        delay
-    });
-    shared.map_or_else(|_| system_timer(duration), Timer::new)
 }
 
 pub(super) fn system_wall_time() -> SystemTime {

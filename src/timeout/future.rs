@@ -42,7 +42,7 @@ where
         if let Poll::Ready(result) = call.poll(cx) {
             return Poll::Ready(result.map_err(Into::into));
         }
-        ready!(this.deadline.poll_elapsed(cx));
+        ready!(this.deadline.poll_overdue(cx));
         this.call.set(None);
         let limit = this.settings.limit;
         this.settings.hooks.emit(|| TimeoutEvent::TimedOut { limit });

@@ -4,6 +4,7 @@ mod executor;
 mod key;
 mod lossy;
 mod mock;
+mod shared_timers;
 mod spawn;
 mod time;
 mod timeout;

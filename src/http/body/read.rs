@@ -88,7 +88,7 @@ impl<B: HttpBody> Future for ReadBody<B> {
                 Poll::Ready(None) => this.body = None,
                 Poll::Pending => {
                     let Some(deadline) = &mut this.deadline else { return Poll::Pending };
-                    ready!(deadline.poll_elapsed(cx));
+                    ready!(deadline.poll_overdue(cx));
                     return Poll::Ready(Buffering::TooSlow(this.give_back()));
                 }
             }

@@ -65,7 +65,7 @@ impl Lease {
         cx: &mut Context<'_>,
     ) -> Poll<State> {
         match &mut self.state {
-            State::Resting(sleep) => sleep.poll_elapsed(cx).map(|()| {
+            State::Resting(sleep) => sleep.poll_overdue(cx).map(|()| {
                 let engine = &attempt.engine;
                 let sent = engine.clock().now();
                 if sent >= self.stop_at {

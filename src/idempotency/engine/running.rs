@@ -79,7 +79,7 @@ impl<J> Running<J> {
         let on_panic = orphan.1.engine.settings.detached_panic_verdict;
         let ending = poll_fn(|cx| match orphan.0.poll(&mut orphan.1, on_panic, cx) {
             Poll::Ready(judged) => Poll::Ready(judged.ending),
-            Poll::Pending => limit.poll_elapsed(cx).map(|()| Ending::Unknown),
+            Poll::Pending => limit.poll_overdue(cx).map(|()| Ending::Unknown),
         })
         .await;
         drop(limit);

@@ -265,7 +265,7 @@ impl<T: Clone + Send + 'static> Member<T> {
             }
             (Timing::OwnTimer, Role::Waiter { deadline, timer }) => {
                 let timer = timer.get_or_insert_with(|| Box::new(clock.sleep_until(*deadline)));
-                ready!(timer.poll_elapsed(cx));
+                ready!(timer.poll_overdue(cx));
                 let max_wait = settings.max_wait;
                 settings.hooks.emit(|| SingleFlightEvent::WaitTimedOut { max_wait });
                 self.leave();
