@@ -25,6 +25,21 @@ fn a_store_keeps_one_key_apart_under_rules_with_different_names() {
 }
 
 #[test]
+fn each_of_many_rules_has_its_own_bucket_for_every_key() {
+    let executor = MiniExecutor::new();
+    let layer = (0..40)
+        .fold(RateLimitLayer::builder(), |builder, rule| {
+            builder.rule(format!("rule-{rule}"), |user: &u32| Some(*user), Quota::per_day(2))
+        })
+        .clock(executor.clock())
+        .build();
+    for user in (0..50).chain(0..50) {
+        executor.block_on(layer.layer(mock(&executor)).oneshot(user)).unwrap();
+    }
+    assert_eq!(layer.key_count(), 40 * 50);
+}
+
+#[test]
 fn a_store_that_answers_at_once_lets_the_call_start_at_once() {
     let executor = MiniExecutor::new();
     let store = MemoryStore::builder().clock(executor.clock()).build();

@@ -192,9 +192,12 @@ fn the_fallback_can_be_a_share_or_allow_or_refuse() {
 fn a_full_store_refuses_new_keys_and_still_serves_the_others() {
     let executor = MiniExecutor::new();
     let store = MemoryStore::builder().max_keys(1).when_full(WhenFull::Refuse);
-    let layer = by_plan(&executor).store(store.clock(executor.clock()).build()).build();
+    let (store, log) = (store.clock(executor.clock()).build(), Log::default());
+    let layer = by_plan(&executor).store(store).on_event(log.listener()).build();
     ask(&executor, &layer, from("a")).unwrap();
     assert_eq!(kind_of(ask(&executor, &layer, from("b"))), Kind::TooManyKeys);
+    let failure = &log.take()[0];
+    assert!(failure.contains("`max_keys` was reached"), "{failure}");
     assert_eq!(wait_of(ask(&executor, &layer, from("a"))), secs(1));
 }
 

@@ -66,3 +66,13 @@ fn a_smaller_burst_at_the_same_rate_caps_the_tokens_in_use() {
     limiter.try_acquire_with("a", quota, 10).unwrap();
     assert_eq!(wait_of(limiter.try_acquire_with("a", quota.with_burst(2), 1)), ms(100));
 }
+
+#[test]
+fn a_key_whose_quota_keeps_changing_holds_no_more_memory_for_it() {
+    let limiter = keyed(&MiniExecutor::new());
+    let change = |rate| limiter.try_acquire_with("a", Quota::per_second(rate), 1).unwrap();
+    change(100_000);
+    let memory = allocation_counter::measure(|| (100_001..110_000).for_each(change));
+    assert!(memory.bytes_max < 2_000, "{} bytes at the peak", memory.bytes_max);
+    assert!(memory.count_total < 5_000, "{} allocations", memory.count_total);
+}
