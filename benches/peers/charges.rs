@@ -14,6 +14,7 @@ use tower_steady::http::StoredResponse;
 use tower_steady::http::server::{IdempotencyLayer, Scope};
 use tower_steady::idempotency::IdempotencyStore;
 use tower_steady::spawn::Spawner;
+use tower_steady::testing::yield_times;
 use uuid::Uuid;
 
 /// The body of the request, and that of the response.
@@ -21,6 +22,8 @@ pub(crate) static BODY: [u8; 200] = [b'x'; 200];
 
 thread_local! {
     static RUNS: Cell<usize> = const { Cell::new(0) };
+    /// How often the handler waits, as one that calls a provider does.
+    pub(crate) static WAITS: Cell<u32> = const { Cell::new(0) };
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +46,7 @@ pub(crate) fn route() -> Router {
     let charge = async |order: Bytes| {
         assert_eq!(order.len(), BODY.len());
         RUNS.set(RUNS.get() + 1);
+        yield_times(WAITS.get()).await;
         ([(CONTENT_TYPE, HeaderValue::from_static("application/json"))], &BODY[..])
     };
     Router::new().route("/charges", post(charge))

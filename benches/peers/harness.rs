@@ -122,7 +122,6 @@ pub(crate) fn now<F: Future>(future: F) -> F::Output {
 }
 
 /// A runtime on this thread, whose allocations are therefore counted.
-#[cfg(feature = "http")]
 pub(crate) fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }

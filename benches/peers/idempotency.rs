@@ -21,10 +21,19 @@ use crate::harness::{Comparison, Pick, Row, Sample, runtime, time};
 pub(crate) const ROWS: &[Row] = &[
     ("idempotency-first", || compare(Call::First)),
     ("idempotency-replay", || compare(Call::Replay)),
+    ("idempotency-waits", with_a_handler_that_waits),
 ];
 
 /// Each sends one key, because the peer's write takes longer with every record in the session.
 const CLIENTS: usize = 1000;
+
+/// Only work that waits needs a timer for its lease.
+fn with_a_handler_that_waits() -> Comparison {
+    charges::WAITS.set(1);
+    let comparison = compare(Call::First);
+    charges::WAITS.set(0);
+    comparison
+}
 
 fn compare(call: Call) -> Comparison {
     let by_key = IdempotentOptions::default().use_idempotency_key_header(None, true);

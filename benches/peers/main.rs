@@ -26,6 +26,7 @@ mod retry;
 #[cfg(all(feature = "http", any(feature = "redis-1", feature = "sqlx-0_9")))]
 #[path = "../../tests/stores/servers/mod.rs"]
 mod servers;
+mod timeout;
 mod waiting;
 
 use harness::Row;
@@ -36,6 +37,7 @@ const GROUPS: &[&[Row]] = &[
     http_limit::ROWS,
     waiting::ROWS,
     retry::ROWS,
+    timeout::ROWS,
     flights::ROWS,
     #[cfg(feature = "http")]
     idempotency::ROWS,
