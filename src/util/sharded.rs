@@ -18,7 +18,7 @@ struct Shard<T>(Mutex<T>);
 /// After a lost race, standing back lets the winner keep the cache line for a few more calls.
 #[cold]
 pub(crate) fn stand_back() {
-    const SPINS: u32 = if cfg!(test) { 0 } else { 32 };
+    const SPINS: u32 = if cfg!(test) { 0 } else { 64 };
     (0..SPINS).for_each(|_| spin_loop());
 }
 

@@ -60,19 +60,24 @@ impl State {
         if let FullAt::Nanos { nanos, interval } = &self.full_at
             && let Some(spare) = quota.burst().checked_sub(cost)
         {
-            let now = clock();
+            let (now, mut seen, mut stood_back) = (clock(), nanos.load(Relaxed), false);
             loop {
-                let seen = nanos.load(Relaxed);
                 let start = seen.max(now.as_nanos());
                 if start - now.as_nanos() > spare * interval {
                     // Not yet a refusal: another thread may have read a later time than ours.
                     break;
                 }
                 let next = start.saturating_add(cost * interval);
-                if nanos.compare_exchange(seen, next, Relaxed, Relaxed).is_ok() {
-                    return Ok(now);
+                match nanos.compare_exchange(seen, next, Relaxed, Relaxed) {
+                    Ok(_) => return Ok(now),
+                    Err(current) => seen = current,
                 }
-                stand_back();
+                // The try after standing back is stale, but it fetches the cache line. Following
+                // it with another at once gives the loser its turn.
+                stood_back = !stood_back;
+                if stood_back {
+                    stand_back();
+                }
             }
         }
         self.take_in_units(*quota, cost, clock)
