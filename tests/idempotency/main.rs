@@ -8,6 +8,7 @@ mod crowds;
 mod leases;
 mod leaving;
 mod memory;
+mod outside_a_task;
 mod records;
 mod rig;
 mod store_faults;

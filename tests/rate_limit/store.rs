@@ -1,9 +1,11 @@
 //! The layer over a store that answers, refuses, fails and hangs.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::FutureExt;
+use tower::{Layer, Service, ServiceExt};
 use tower_steady::error::{StoreError, StoreErrorKind};
 use tower_steady::rate_limit::{
     Check, Decision, Fallback, LimitStore, MemoryStore, Outcome, Quota, RateLimitBuilder, WhenFull,
@@ -12,7 +14,7 @@ use tower_steady::store::StoreFuture;
 use tower_steady::testing::conformance::Suite;
 use tower_steady::testing::{FaultyStore, MiniExecutor, StoreFault};
 
-use crate::{Kind, Log, NANO, Request, ask, by_plan, from, kind_of, ms, secs, send, wait_of};
+use crate::{Kind, Log, NANO, Request, ask, by_plan, from, kind_of, mock, ms, secs, send, wait_of};
 
 fn over_a_store(executor: &MiniExecutor) -> (FaultyStore<MemoryStore>, RateLimitBuilder<Request>) {
     let memory = MemoryStore::builder().clock(executor.clock()).build();
@@ -43,6 +45,28 @@ fn the_memory_store_conforms() {
     executor.advance(secs(400 * 365 * 86_400));
     store.sweep();
     assert_eq!(store.key_count(), 0);
+}
+
+/// `call` may run where there is no runtime, and a driver's future may panic there.
+#[test]
+fn a_drivers_future_is_polled_only_with_the_response() {
+    struct Watched(MemoryStore, Arc<AtomicBool>);
+
+    impl LimitStore for Watched {
+        fn acquire(&self, checks: &[Check]) -> StoreFuture<Decision> {
+            let polled = self.1.clone();
+            StoreFuture::new(self.0.acquire(checks).inspect(move |_| polled.store(true, Relaxed)))
+        }
+    }
+
+    let (executor, polled) = (MiniExecutor::new(), Arc::<AtomicBool>::default());
+    let memory = MemoryStore::builder().clock(executor.clock()).build();
+    let layer = by_plan(&executor).store(Watched(memory, polled.clone())).build();
+    let mut service = layer.layer(mock(&executor));
+    let response = executor.block_on(service.ready()).unwrap().call(from("a"));
+    assert!(!polled.load(Relaxed));
+    executor.block_on(response).unwrap();
+    assert!(polled.load(Relaxed));
 }
 
 #[test]

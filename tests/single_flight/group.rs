@@ -1,4 +1,5 @@
 use std::cell::RefCell;
+use std::future::{pending, ready};
 use std::rc::Rc;
 
 use futures::future::join_all;
@@ -85,4 +86,18 @@ fn a_full_flight_refuses_without_running_the_closure() {
     let mut second = group.run(1, || -> std::future::Ready<io::Result<()>> { panic!("ran") });
     let Poll::Ready(Err(error)) = poll_once(&mut second) else { panic!("not refused") };
     assert!(error.is::<SingleFlightError>());
+}
+
+#[test]
+fn a_newcomer_takes_over_at_once_when_the_waiter_who_was_woken_is_not_polled() {
+    let executor = MiniExecutor::new();
+    let group = FlightGroup::builder().clock(executor.clock()).build();
+    let mut stalled = [(); 2].map(|()| Box::pin(group.run("a", pending::<io::Result<u32>>)));
+    assert!(stalled.iter_mut().all(|call| poll_once(call).is_pending()));
+    let [first, mut waiter] = stalled;
+    drop(first);
+
+    let mut newcomer = Box::pin(group.run("a", || ready(io::Result::Ok(1))));
+    assert!(matches!(poll_once(&mut newcomer), Poll::Ready(Ok(1))));
+    assert!(matches!(poll_once(&mut waiter), Poll::Ready(Ok(1))));
 }
