@@ -21,9 +21,12 @@ const SHORTEST: u32 = 20;
 const LONGEST: u32 = 34;
 const LENGTHS: usize = (LONGEST - SHORTEST + 1) as usize;
 
+/// Until when a bell takes new listeners, and the bell.
+type OpenBell = (Instant, Arc<Bell>);
+
 thread_local! {
-    /// For each length, the latest bell and until when it takes new listeners.
-    static LATEST: [Cell<Option<(Instant, Arc<Bell>)>>; LENGTHS] =
+    /// The latest bell of each length.
+    static LATEST: [Cell<Option<OpenBell>>; LENGTHS] =
         const { [const { Cell::new(None) }; LENGTHS] };
 }
 
@@ -37,6 +40,7 @@ struct Unrung {
 }
 
 impl Bell {
+    #[expect(clippy::disallowed_methods, reason = "it serves only the real clock")]
     fn ringing_in(duration: Duration) -> Arc<Self> {
         let bell = Arc::new(Self(Mutex::new(Some(Unrung::default()))));
         let (mut delay, waker) = (Delay::new(duration), Waker::from(bell.clone()));
