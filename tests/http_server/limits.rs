@@ -233,6 +233,22 @@ fn replicas_share_a_store_and_answer_503_if_told_to_refuse_while_it_is_down() {
 }
 
 #[test]
+fn after_an_outage_an_address_that_the_fallback_knows_returns_to_the_store() {
+    let executor = MiniExecutor::new();
+    let memory = MemoryStore::builder().clock(executor.clock()).build();
+    let store = FaultyStore::new(memory, executor.clock(), executor.spawner());
+    let builder = per_ip(&executor, Quota::per_day(5)).store(store.clone());
+    let [one, other] = [(); 2].map(|()| builder.clone().build());
+    assert_eq!(statuses(&executor, &other, [(); 5].map(|()| from(A))), [200; 5]);
+    store.begin_outage(StoreFault::Hang);
+    assert_eq!(statuses(&executor, &one, [from(A)]), [200]);
+
+    store.end_outage();
+    executor.advance(ms(60_000));
+    assert_eq!(statuses(&executor, &one, [from(A)]), [429]);
+}
+
+#[test]
 fn settings_that_cannot_work_are_named() {
     let builder = per_ip(&MiniExecutor::new(), Quota::per_second(1));
     let error = |builder: RateLimitBuilder| builder.try_build().unwrap_err().to_string();
