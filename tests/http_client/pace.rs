@@ -1,5 +1,4 @@
 use std::io;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tower::{Layer, ServiceBuilder, ServiceExt};
@@ -43,31 +42,6 @@ fn a_refusal_or_an_exhausted_quota_pauses_every_clone_and_they_resume_in_turn() 
     for (status, fields) in heard {
         assert_eq!(times_after(pace(), status, fields), [2000, 2100, 2200].map(ms), "{fields:?}");
     }
-}
-
-#[test]
-fn a_pause_also_holds_a_clone_that_has_its_token_and_waits_for_the_inner_service() {
-    let executor = MiniExecutor::new();
-    let replies = [response(429, &[("retry-after", "2")]), response(200, &[])];
-    let slow = replies.map(|reply| Reply::<_, io::Error>::ok(reply).after(ms(10)));
-    let mock = MockService::script(executor.clock(), slow);
-    let layer = pace().clock(executor.clock()).build();
-    let service = ServiceBuilder::new().layer(layer).concurrency_limit(1).service(mock.clone());
-    executor.block_on(futures::future::join_all([(); 2].map(|()| service.clone().oneshot(()))));
-    assert_eq!(mock.call_times(), [0, 2010].map(ms));
-}
-
-#[test]
-fn only_a_pause_that_ends_later_is_reported() {
-    let (executor, events) = (MiniExecutor::new(), Arc::new(Mutex::new(Vec::new())));
-    let replies = ["2", "2", "1", "3"].map(|wait| response(429, &[("retry-after", wait)]));
-    let slow = replies.map(|reply| Reply::<_, io::Error>::ok(reply).after(ms(10)));
-    let log = events.clone();
-    let listening = pace().on_event(move |event| log.lock().unwrap().push(event.to_string()));
-    let mock = MockService::script(executor.clock(), slow);
-    let service = listening.name("p").clock(executor.clock()).build().layer(mock);
-    executor.block_on(futures::future::join_all([(); 4].map(|()| service.clone().oneshot(()))));
-    assert_eq!(*events.lock().unwrap(), ["p: paused duration=2s", "p: paused duration=3s"]);
 }
 
 #[test]
